@@ -1,0 +1,3 @@
+extends: refiner/paper-fit
+description: paper-fit at the paper's large size
+model: {width: 96}

@@ -1,0 +1,1 @@
+"""Spectral operators and the solvers that generate data."""

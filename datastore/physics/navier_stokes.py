@@ -1,0 +1,80 @@
+"""Incompressible Navier-Stokes in a periodic box: pseudo-spectral, dealiased by the two-thirds rule."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from datastore.physics.spectral import Box, cross
+
+#: The most that the fastest mode may turn in a step, in radians. RK4 is stable up to 2.83.
+COURANT = 2.3
+_MAX_STEPS = 100_000
+#: Energy held in the shells k = 1 and 2 of forced turbulence, as in JHTDB's isotropic flow.
+FORCED_ENERGY = (0.30, 0.13)
+
+
+class NavierStokes:
+    """∂û/∂t = P(u × ω)^ - ν|k|²û, by classical Runge-Kutta with the viscous term integrated exactly."""
+
+    def __init__(self, box: Box, viscosity: float, forced: bool = False) -> None:
+        self.box, self.viscosity, self.forced = box, viscosity, forced
+        self._highest = (box.k * box.resolved).amax((1, 2, 3), keepdim=True)
+
+    def advance(self, modes: Tensor, duration: float, max_steps: int = _MAX_STEPS) -> Tensor:
+        """The coefficients (3, *modes) after `duration`, in as many steps as stability needs; NaN past `max_steps`."""
+        while duration > 0:
+            needed = duration * (self.box.inverse(modes).abs() * self._highest).sum(0).max().item() / COURANT
+            if not needed < max_steps:
+                return modes * math.nan
+            steps = max(1, math.ceil(needed))
+            dt = duration / steps
+            modes = self._step(modes, dt)
+            if self.forced:
+                modes = self.force(modes)
+            duration = 0 if steps == 1 else duration - dt
+        return modes
+
+    def force(self, modes: Tensor) -> Tensor:
+        """Rescales the two largest shells to their fixed energies."""
+        energy = self.box.shell_energy(modes)
+        gain = torch.ones_like(energy)
+        gain[1:3] = (energy.new_tensor(FORCED_ENERGY) / energy[1:3]).sqrt()
+        return modes * gain.to(self.box.k.dtype)[self.box.shell]
+
+    def fields(self, modes: Tensor) -> Tensor:
+        """(u, v, w, p) on the grid. The pressure has zero mean and solves ∇²p = -∂i∂j(ui uj)."""
+        box = self.box
+        u = box.inverse(modes)
+        head = -1j * (box.k * self._lamb(modes)).sum(0) * box.inverse_k2  # p + ½|u|²
+        pressure = (head - box.forward(0.5 * u.square().sum(0))) * (box.resolved & (box.k2 > 0))
+        return torch.cat([u, box.inverse(pressure)[None]])
+
+    def _lamb(self, modes: Tensor) -> Tensor:
+        box = self.box
+        return box.forward(cross(box.inverse(modes), box.inverse(box.curl(modes)))) * box.resolved
+
+    def _step(self, modes: Tensor, dt: float) -> Tensor:
+        half = torch.exp(-0.5 * dt * self.viscosity * self.box.k2)
+        a = self.box.project(self._lamb(modes))
+        decayed = half * modes
+        a *= half
+        b = self.box.project(self._lamb(torch.add(decayed, a, alpha=dt / 2)))
+        c = self.box.project(self._lamb(torch.add(decayed, b, alpha=dt / 2)))
+        d = self.box.project(self._lamb(half * torch.add(decayed, c, alpha=dt)))
+        return half * decayed.add_(a, alpha=dt / 6).add_(b + c, alpha=dt / 3) + d * (dt / 6)
+
+
+def taylor_green(box: Box) -> Tensor:
+    """u = sin x cos y cos z, v = -cos x sin y cos z, w = 0."""
+    axes = [torch.arange(n).to(box.k) * (2 * math.pi / n) for n in box.shape]
+    z, y, x = torch.meshgrid(*axes, indexing="ij")
+    return box.forward(torch.stack([x.sin() * y.cos() * z.cos(), -x.cos() * y.sin() * z.cos(), 0 * x]))
+
+
+def random_velocity(box: Box, seed: int) -> Tensor:
+    """A solenoidal field with random phases, E(k) ~ k^(-5/3) e^(-k/8), and energy 0.6."""
+    noise = torch.randn(3, *box.shape, generator=torch.Generator().manual_seed(seed)).to(box.k)
+    amplitude = box.inverse_k2 ** (11 / 12) * torch.exp(-box.k2.sqrt() / 16) * box.resolved
+    modes = box.project(box.forward(noise)) * amplitude
+    return modes * math.sqrt(0.6 / box.shell_energy(modes).sum())

@@ -1,0 +1,48 @@
+"""A solver as the origin of a store."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from datastore.computed import Computed
+from datastore.errors import InputError
+from datastore.settings import Settings
+from datastore.source import Layout
+
+_FLOWS = {"fit": "turbulence:Forced", "tgv": "turbulence:TaylorGreen"}
+
+
+class Flow(Settings):
+    """The settings of one kind of simulation, and how to run it."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+    @abstractmethod
+    def layout(self) -> Layout: ...
+
+    @abstractmethod
+    def run(self, device: str) -> Iterator[np.ndarray]:
+        """Every frame in order, each (channel, *space)."""
+
+
+def flow_class(name: str) -> type[Flow]:
+    if name not in _FLOWS:
+        raise InputError(f"there is no simulation named {name!r}; choose from {', '.join(_FLOWS)}")
+    return resolve_name(f"datastore.physics.{_FLOWS[name]}")
+
+
+def simulation(name: str, values: dict[str, Any]) -> Computed:
+    flow = flow_class(name).parse(values, name)
+    layout = flow.layout()
+    layout.format, layout.parameters = f"simulated-{name}", flow.model_dump(exclude={"device"})
+
+    def frames() -> Iterator[np.ndarray]:
+        if flow.device == "cuda" and not torch.cuda.is_available():
+            raise InputError("device=cuda: torch sees no GPU here")
+        return flow.run("cuda" if flow.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+    return Computed(f"simulated {name}", layout, frames)

@@ -1,0 +1,102 @@
+"""Fourier operators on a periodic box.
+
+Space is (z, y, x) or (y, x). A vector field has its components along x, y, z, in that order, on the axis before space.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+class Box:
+    """The wavenumbers of a periodic grid, in the layout of a real FFT."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        spacing: Sequence[float] | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.shape = tuple(shape)
+        self.dims = tuple(range(-len(shape), 0))
+        spacing = spacing or [2 * math.pi / n for n in shape]
+        modes = [torch.fft.fftfreq(n, 1 / n, dtype=dtype, device=device).round() for n in shape]
+        modes[-1] = modes[-1][: shape[-1] // 2 + 1].abs()
+        grids = torch.meshgrid(*modes, indexing="ij")
+        units = [2 * math.pi / (n * h) for n, h in zip(shape, spacing, strict=True)]
+        #: Wavenumber components along x, y, z: shape (dimensions, *modes).
+        self.k = torch.stack([grid * unit for grid, unit in zip(grids, units, strict=True)][::-1])
+        self.k2 = self.k.square().sum(0)
+        self.inverse_k2 = torch.where(self.k2 > 0, 1 / self.k2, 0)
+        #: The two-thirds rule: products of these modes never alias back onto them.
+        self.resolved = torch.stack([3 * grid.abs() < n for grid, n in zip(grids, shape, strict=True)]).all(0)
+        #: Shells are as wide as the coarsest step in wavenumber, so that none is empty.
+        self.shell_width = max(units)
+        self.shell = (self.k2.sqrt() / self.shell_width).round().long()
+        self.whole_shells = int(min(math.pi / h for h in spacing) / self.shell_width + 1e-6)
+        # A real FFT keeps one of each conjugate pair, except on the zero and Nyquist planes.
+        self.multiplicity = torch.where((grids[-1] == 0) | (2 * grids[-1] == shape[-1]), 1.0, 2.0).to(dtype)
+
+    def forward(self, field: Tensor) -> Tensor:
+        """Fourier coefficients, scaled so that the zero mode is the mean."""
+        return torch.fft.rfftn(field, dim=self.dims, norm="forward")
+
+    def inverse(self, modes: Tensor) -> Tensor:
+        return torch.fft.irfftn(modes, s=self.shape, dim=self.dims, norm="forward")
+
+    def project(self, modes: Tensor) -> Tensor:
+        """Leray projection: û - k (k·û) / |k|²."""
+        return modes - self.k * ((self.k * modes).sum(self.dims[0] - 1, keepdim=True) * self.inverse_k2)
+
+    def curl(self, modes: Tensor) -> Tensor:
+        """i k × û, in three dimensions."""
+        return 1j * cross(self.k, modes)
+
+    def shell_energy(self, modes: Tensor) -> Tensor:
+        """½|û|² of (components, *modes), summed by shell. Over all shells it adds up to the mean of ½|u|²."""
+        energy = 0.5 * (modes.real.square() + modes.imag.square()).sum(0) * self.multiplicity
+        return torch.bincount(self.shell.flatten(), energy.flatten().double())
+
+
+def cross(a: Tensor, b: Tensor) -> Tensor:
+    """a × b for (..., 3, z, y, x). Several times faster than torch.cross on an outer axis."""
+    (ax, ay, az), (bx, by, bz) = a.unbind(-4), b.unbind(-4)
+    return torch.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -4)
+
+
+def derivative(field: Tensor, dim: int, spacing: float, periodic: bool) -> Tensor:
+    """∂field along one axis: spectral if the axis wraps, else second-order finite differences."""
+    n = field.shape[dim]
+    if n == 1:
+        return torch.zeros_like(field)
+    if not periodic:
+        return torch.gradient(field, spacing=spacing, dim=dim, edge_order=min(2, n - 1))[0]
+    k = 2 * math.pi * torch.fft.rfftfreq(n, spacing, dtype=field.dtype, device=field.device)
+    k[(n + 1) // 2 :] = 0  # the Nyquist mode's derivative vanishes on the grid
+    modes = torch.fft.rfft(field.movedim(dim, -1))
+    return torch.fft.irfft(modes * (1j * k), n).movedim(-1, dim)
+
+
+def divergence(velocity: Tensor, spacing: Sequence[float], periodic: Sequence[bool]) -> Tensor:
+    """∇·u of (..., dimensions, *space); `spacing` and `periodic` follow the space axes."""
+    components = velocity.unbind(-len(spacing) - 1)
+    terms = [derivative(u, -1 - i, spacing[-1 - i], periodic[-1 - i]) for i, u in enumerate(components)]
+    return sum(terms[1:], terms[0])
+
+
+def energy_spectrum(field: Tensor, spacing: Sequence[float], periodic: Sequence[bool]) -> tuple[Tensor, Tensor]:
+    """(k, E(k)) of (components, *space), from the first shell to the last whole one.
+
+    Axes that do not wrap get a Hann taper of unit power; the jump at their edge would add a false k⁻² tail.
+    """
+    box = Box(field.shape[1:], spacing, field.dtype, field.device)
+    field = field - field.mean(box.dims, keepdim=True)
+    for dim, wraps in zip(box.dims, periodic, strict=True):
+        if not wraps:
+            taper = torch.hann_window(field.shape[dim] + 2, periodic=False, device=field.device)[1:-1]
+            field = field * (taper / taper.square().mean().sqrt()).view(-1, *[1] * (-1 - dim))
+    energy = box.shell_energy(box.forward(field))[1 : box.whole_shells + 1].cpu()
+    return torch.arange(1, len(energy) + 1) * box.shell_width, energy / box.shell_width

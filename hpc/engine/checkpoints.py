@@ -1,0 +1,91 @@
+"""Saves checkpoints in the background: snapshot, write, sync, rename into place, and only then prune."""
+
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from datastore import InputError, durable
+from datastore.errors import Failure
+from hpc.engine.run import FORMAT_VERSION, Run, State, read_card, seal
+from hpc.engine.task import Weights
+from hpc.engine.weights import write_weights
+
+
+class Saver:
+    """Used on rank 0 alone."""
+
+    def __init__(self, run: Run, card: dict[str, Any], keep: int) -> None:
+        self._run, self._card, self._keep = run, card, keep
+        self._pool = ThreadPoolExecutor(1, "save")
+        self._pending: Future[None] | None = None
+        self._snapshot: dict[str, Weights] = {}
+
+    def save(self, state: State, parts: dict[str, Weights]) -> None:
+        """Returns once the tensors are copied. The buffers are reused, since fresh memory costs more than the copy."""
+        self.wait()
+        for part, tensors in parts.items():
+            if part not in self._snapshot:
+                self._snapshot[part] = {
+                    n: torch.empty_like(t, device="cpu", pin_memory=t.is_cuda) for n, t in tensors.items()
+                }
+            for name, tensor in tensors.items():
+                self._snapshot[part][name].copy_(tensor)
+        self._pending = self._pool.submit(self._write, asdict(state))
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _write(self, state: dict[str, Any]) -> None:
+        run, step = self._run, state["step"]
+        for log in (run.metrics, run.validation):
+            durable.sync(log)
+        if run.checkpoint(step).exists():  # saved when its validation was interrupted; only the state has moved on
+            manifest = {"eddyline_format": FORMAT_VERSION, "state": state, "files": run.manifest(step)["files"]}
+            durable.write_json(run.checkpoint(step) / "manifest.json", seal(manifest))
+        else:
+            for name, tensor in self._snapshot["model"].items():
+                if not np.isfinite(tensor.numpy()).all():
+                    raise Failure(f"{name} overflowed by step {step}, so no checkpoint was written. Lower train.lr.")
+            with durable.replacing(run.checkpoint(step)) as scratch:
+                scratch.mkdir()
+                for part, tensors in self._snapshot.items():
+                    write_weights(scratch / f"{part}.safetensors", tensors, self._card | {"step": step})
+                files = {file.name: durable.file_digest(file) for file in scratch.iterdir()}
+                manifest = {"eddyline_format": FORMAT_VERSION, "state": state, "files": files}
+                durable.write_json(scratch / "manifest.json", seal(manifest))
+        publish(run, state["best_step"] or step)
+        self._prune()
+
+    def _prune(self) -> None:
+        steps = self._run.steps()
+        kept = set(steps[: self._keep])
+        for step in steps[: self._keep]:  # a fall-back to an older checkpoint needs the best of its day
+            with suppress(InputError, OSError, KeyError):
+                kept.add(self._run.manifest(step)["state"]["best_step"])
+        for step in set(steps) - kept:
+            durable.remove(self._run.checkpoint(step).rename(self._run.checkpoints / f"{durable.PARTIAL}{step}"))
+
+
+def publish(run: Run, step: int) -> None:
+    """Makes weights.safetensors the weights of `step`, unless it already is."""
+    with suppress(InputError, FileNotFoundError):
+        if read_card(run.weights)["step"] == step:
+            return
+    source = run.averaged(step)
+    with durable.replacing(run.weights) as scratch:
+        shutil.copyfile(source, scratch)

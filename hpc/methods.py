@@ -1,0 +1,22 @@
+"""The registry. A new method is a package and a line here."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+from datastore import InputError
+from hpc.engine.config import Recipe
+from hpc.engine.method import Method
+
+METHODS = {
+    "refiner": "hpc.refiner:METHOD",
+}
+
+
+def method(name: Any) -> Method:
+    if not isinstance(name, str) or name not in METHODS:
+        raise InputError(f"method={name!r}: choose from {', '.join(METHODS)}")
+    return resolve_name(METHODS[name])
+
+
+def parse_recipe(values: dict[str, Any], origin: str) -> Recipe:
+    return method(values.get("method")).recipe.parse(values, origin)

@@ -1,0 +1,127 @@
+"""U-Net blocks for two and three dimensions. Padding and normalisation each live in one place here."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+#: What the backward pass computes again instead of keeping: nothing, the norms and activations, or whole blocks.
+Recompute = Literal["none", "norms", "blocks"]
+
+
+class _Wrap(torch.autograd.Function):
+    """Pads the chosen axes by one cell from the opposite side, with one copy and no change of memory layout."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, wrap: tuple[bool, ...]) -> Tensor:
+        ctx.axes = [axis for axis, wraps in enumerate(wrap, 2) if wraps]
+        ctx.inner = (..., *(slice(1, -1) if wraps else slice(None) for wraps in wrap))
+        shape = [n + 2 * (axis in ctx.axes) for axis, n in enumerate(x.shape)]
+        padded = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout(len(wrap)))
+        padded[ctx.inner] = x
+        for axis in ctx.axes:
+            padded.select(axis, 0).copy_(padded.select(axis, -2))
+            padded.select(axis, -1).copy_(padded.select(axis, 1))
+        return padded
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        # The gradient comes fresh from the one convolution that read the padded tensor, so it may be changed in place.
+        for axis in reversed(ctx.axes):
+            gradient.select(axis, 1).add_(gradient.select(axis, -1))
+            gradient.select(axis, -2).add_(gradient.select(axis, 0))
+        return gradient[ctx.inner].contiguous(memory_format=layout(gradient.ndim - 2)), None
+
+
+def layout(dims: int) -> torch.memory_format:
+    return torch.channels_last if dims == 2 else torch.channels_last_3d
+
+
+class Conv(nn.Module):
+    """A convolution that keeps the grid, divides it by `stride`, or with `up` doubles it.
+
+    Beyond an edge it sees zeros, or on the axes in `wrap` the opposite side.
+    """
+
+    def __init__(
+        self, dims: int, inputs: int, outputs: int, size: int = 3, stride: int = 1, zero: bool = False, up: bool = False
+    ) -> None:
+        super().__init__()
+        kind = f"{'ConvTranspose' if up else 'Conv'}{dims}d"
+        standard = getattr(nn, kind)(inputs, outputs, size)  # for torch's initialisation
+        self.weight, self.bias = standard.weight, standard.bias
+        self.stride, self.up, self.reach = stride, up, int(size > 1)
+        self.wrap = (False,) * dims
+        self._function = getattr(F, f"{'conv_transpose' if up else 'conv'}{dims}d")
+        if zero:
+            nn.init.zeros_(self.weight)
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.reach and any(self.wrap):
+            x = _Wrap.apply(x, self.wrap)
+        padding = [(3 if self.up else 0) if wraps else self.reach for wraps in self.wrap]
+        return self._function(x, self.weight, self.bias, self.stride, padding)
+
+
+class Norm(nn.GroupNorm):
+    """Group normalisation followed by GELU, keeping the input's precision and memory layout."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(super().forward(x) if x.is_cpu else self.by_moments(x))
+
+    def by_moments(self, x: Tensor) -> Tensor:
+        """The same normalisation from ordinary reductions.
+
+        torch's CUDA kernel gives each (sample, group) one thread block, which leaves a GPU idle on one large cube,
+        and it returns channels-first float32.
+        """
+        grouped = x.unflatten(1, (self.num_groups, -1))
+        variance, mean = torch.var_mean(grouped.float(), tuple(range(2, grouped.ndim)), correction=0, keepdim=True)
+        shape = (self.num_groups, -1, *[1] * (x.ndim - 2))
+        scale = self.weight.view(shape) * torch.rsqrt(variance + self.eps)
+        shift = self.bias.view(shape) - mean * scale
+        return (x * scale.flatten(1, 2) + shift.flatten(1, 2)).to(x.dtype)
+
+
+def recomputed(function: Callable[..., Tensor], enabled: bool, *inputs: Tensor) -> Tensor:
+    """Calls `function`, keeping only its inputs for the backward pass if `enabled`.
+
+    Recomputation stops at the last tensor that the backward pass needs, so a final convolution is not run twice.
+    """
+    if enabled and torch.is_grad_enabled():
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return function(*inputs)
+
+
+class Block(nn.Module):
+    """x + conv(norm(conv(norm(x)) + embedding)). It starts as the identity."""
+
+    def __init__(self, dims: int, inputs: int, outputs: int, embedding: int, groups: int) -> None:
+        super().__init__()
+        self.norm1 = Norm(groups, inputs)
+        self.conv1 = Conv(dims, inputs, outputs)
+        self.cond_emb = nn.Linear(embedding, outputs)
+        self.norm2 = Norm(groups, outputs)
+        self.conv2 = Conv(dims, outputs, outputs, zero=True)
+        self.shortcut = Conv(dims, inputs, outputs, size=1) if inputs != outputs else nn.Identity()
+
+    def forward(self, x: Tensor, embedding: Tensor, recompute: Recompute) -> Tensor:
+        def block(x: Tensor, embedding: Tensor) -> Tensor:
+            h = recomputed(lambda x: self.conv1(self.norm1(x)), recompute == "norms", x)
+            h = h.add_(self.cond_emb(embedding).view(*h.shape[:2], *[1] * (x.ndim - 2)))
+            h = recomputed(lambda h: self.conv2(self.norm2(h)), recompute == "norms", h)
+            return h.add_(self.shortcut(x))
+
+        return recomputed(block, recompute == "blocks", x, embedding)
+
+
+def sinusoids(position: Tensor, width: int) -> Tensor:
+    """(batch,) -> (batch, width): cosines, then sines, of position × 10000^(-i/h) for i < h = width/2."""
+    half = width // 2
+    angles = position.float()[:, None] * torch.exp(-math.log(10000) / half * torch.arange(half, device=position.device))
+    return torch.cat([angles.cos(), angles.sin()], 1)

@@ -1,0 +1,109 @@
+"""A U-Net conditioned on one scalar, for two and three dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hpc.nets.blocks import Block, Conv, Norm, Recompute, layout, recomputed, sinusoids
+
+
+class UNet(nn.Module):
+    """(batch, inputs, *space), (batch,) -> (batch, outputs, *space) in float32, on a grid of any size."""
+
+    def __init__(
+        self, dims: int, inputs: int, outputs: int, width: int, multipliers: Sequence[int], blocks: int, groups: int = 1
+    ) -> None:
+        super().__init__()
+        self.width = width
+        self.recompute: Recompute = "none"
+        self.layout = layout(dims)
+        self.time_embed = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, 4 * width))
+        self.image_proj = Conv(dims, inputs, width)
+        self.down_blocks: Any = nn.ModuleList()
+        self.downsamples = nn.ModuleList()
+        channels, skips = width, [width]
+        for level, multiplier in enumerate(multipliers):
+            if level:
+                self.downsamples.append(Conv(dims, channels, channels, stride=2))
+                skips.append(channels)
+            self.down_blocks.append(nn.ModuleList())
+            for _ in range(blocks):
+                self.down_blocks[-1].append(Block(dims, channels, width * multiplier, 4 * width, groups))
+                channels = width * multiplier
+                skips.append(channels)
+        self.middle = nn.ModuleList(Block(dims, channels, channels, 4 * width, groups) for _ in range(2))
+        self.upsamples = nn.ModuleList()
+        self.up_blocks: Any = nn.ModuleList()
+        for level, multiplier in enumerate(reversed(multipliers)):
+            if level:
+                self.upsamples.append(Conv(dims, channels, channels, size=4, stride=2, up=True))
+            self.up_blocks.append(nn.ModuleList())
+            for _ in range(blocks + 1):
+                self.up_blocks[-1].append(Block(dims, channels + skips.pop(), width * multiplier, 4 * width, groups))
+                channels = width * multiplier
+        self.final_norm = Norm(groups, channels)
+        self.final_conv = Conv(dims, channels, outputs, zero=True)
+        self.to(memory_format=self.layout)  # type: ignore[call-overload]
+
+    def set_wrap(self, wrap: Sequence[bool]) -> None:
+        """Chooses the space axes on which every convolution sees the opposite side instead of zeros."""
+        if tuple(wrap) != self.image_proj.wrap:
+            for module in self.modules():
+                if isinstance(module, Conv):
+                    module.wrap = tuple(wrap)
+
+    def cost(self, space: Sequence[int]) -> tuple[float, dict[str, float]]:
+        """One sample's forward FLOPs, and the values that training holds at its peak under each recomputation."""
+        volumes = [math.prod(-(-n // 2**level) for n in space) for level in range(len(self.down_blocks))]
+        placed: list[tuple[Any, int]] = [
+            (self.image_proj, volumes[0]),
+            (self.final_conv, volumes[0]),
+            (self.middle, volumes[-1]),
+        ]
+        placed += [*zip(self.down_blocks, volumes, strict=True), *zip(self.downsamples, volumes[1:], strict=True)]
+        placed += [*zip(self.up_blocks, volumes[::-1], strict=True), *zip(self.upsamples, volumes[:0:-1], strict=True)]
+        parts = [(part, volume) for module, volume in placed for part in module.modules()]
+        flops = sum(2 * part.weight.numel() * volume for part, volume in parts if isinstance(part, Conv))
+        blocks = [(part, volume) for part, volume in parts if isinstance(part, Block)]
+        inputs = [block.norm1.num_channels * volume for block, volume in blocks]
+        inner = sum(block.norm2.num_channels * volume for block, volume in blocks)
+        # A norm, its GELU and the convolution each keep their input. The widest block's backward pass adds to that.
+        passing = 5 * max(inputs) + 4 * self.width * volumes[0]
+        kept = {
+            "none": 3 * (sum(inputs) + inner) - 2 * max(inputs),
+            "norms": sum(inputs) + inner,
+            "blocks": sum(inputs),
+        }
+        return flops, {kind: values + passing for kind, values in kept.items()}
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        device = x.device.type
+        # Sixteen bits would round away small perturbations of the input before any filter has seen them.
+        with torch.autocast(device, enabled=False):
+            embedding = self.time_embed(sinusoids(condition, self.width))
+            h = self.image_proj(x.contiguous(memory_format=self.layout))
+        if torch.is_autocast_enabled(device):
+            h = h.to(torch.get_autocast_dtype(device))
+        skips = [h]
+        for level, blocks in enumerate(self.down_blocks):
+            if level:
+                h = self.downsamples[level - 1](h)
+                skips.append(h)
+            for block in blocks:
+                h = block(h, embedding, self.recompute)
+                skips.append(h)
+        for block in self.middle:
+            h = block(h, embedding, self.recompute)
+        for level, blocks in enumerate(self.up_blocks):
+            if level:
+                h = self.upsamples[level - 1](h)
+                if h.shape[2:] != skips[-1].shape[2:]:
+                    mode = "bilinear" if h.ndim == 4 else "trilinear"
+                    h = F.interpolate(h, skips[-1].shape[2:], mode=mode).to(h.dtype)
+            for block in blocks:
+                h = block(torch.cat([h, skips.pop()], 1), embedding, self.recompute)
+        return recomputed(lambda h: self.final_conv(self.final_norm(h)), self.recompute != "none", h).float()

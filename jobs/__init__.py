@@ -1,0 +1,1 @@
+"""What a user starts: commands, launchers, Slurm, pipelines, collection and reports."""

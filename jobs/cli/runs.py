@@ -1,0 +1,210 @@
+"""The commands that make and use runs."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from datastore import InputError, Store
+from jobs import launch
+from jobs.cli.data import write_store
+from jobs.cli.options import AllowMismatch, Json, Nproc, OtherStore, Overrides, Overwrite, Part, RunReference, TimeLimit
+from jobs.output import emit, fields, score_rows, table
+from jobs.spawn import fan_out
+
+app = Typer()
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, Argument(metavar="[NAME]")] = None, overrides: Overrides = None, as_json: Json = False
+) -> None:
+    """List the shipped recipes and pipelines, or print one recipe fully resolved."""
+    from jobs import recipes
+
+    if name and name in recipes.shipped("pipelines", "clusters"):
+        path = recipes.CONFIGS / f"{name}.yaml"
+        emit(recipes.read_yaml(path), as_json, path.read_text("utf-8").rstrip())
+    elif name:
+        recipe = recipes.resolve(name, overrides or [])
+        emit(recipe.model_dump(), as_json, recipes.to_yaml(recipe).rstrip())
+    else:
+        names = recipes.shipped() + recipes.shipped("pipelines")
+        rows = [
+            {"name": n, "description": recipes.read_yaml(recipes.CONFIGS / f"{n}.yaml")["description"]} for n in names
+        ]
+        emit({"recipes": rows}, as_json, table(rows))
+
+
+def request_from(params: dict[str, Any]) -> Any:
+    """The request that the arguments of `train` describe."""
+    from hpc.engine.request import Request
+    from hpc.engine.run import Run
+    from jobs.recipes import resolve
+
+    recipe = resolve(params["recipe"], params["overrides"] or [])
+    switches = {key: params[key] for key in ("init", "overwrite", "allow_mismatch", "profile", "dry_run")}
+    return Request(recipe, Store(params["store"]), Run(Path(params["out"])), **switches)
+
+
+@app.command()
+def train(
+    recipe: Annotated[
+        str, Argument(metavar="RECIPE", help="A YAML file, or a shipped name such as refiner/paper-fit.")
+    ],
+    store: Annotated[Path, Option()],
+    out: Annotated[Path, Option(metavar="RUN", help="The run folder. If it holds this run, training continues.")],
+    overrides: Overrides = None,
+    nproc: Nproc = 1,
+    init: Annotated[str | None, Option(metavar="RUN", help="Start from this run's weights and EMA.")] = None,
+    time_limit: TimeLimit = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check recipe, store, batch and memory; write nothing.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Write a trace of one step into the run folder.")] = False,
+    allow_mismatch: AllowMismatch = False,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Train a recipe. Also runs under torchrun, deepspeed, mpiexec and srun."""
+    params, stop = dict(locals()), launch.stop_flag(time_limit)
+    request = request_from(params)
+    request.recipe.check_ranks(max(nproc, launch.rank_and_size()[1]))
+    if fan_out(nproc):
+        return
+    from hpc.engine.start import train
+    from hpc.methods import method
+
+    placement = launch.meeting()
+    emit(train(request, method(request.recipe.method)["task"], placement, stop), as_json, shown=placement.rank == 0)
+
+
+def evaluation_from(params: dict[str, Any]) -> Any:
+    """The evaluation that the arguments of `evaluate` describe."""
+    from hpc.evaluation import Evaluation
+    from jobs.recipes import parse_overrides
+
+    overrides = [*(params["overrides"] or []), *([f"rounds={params['rounds']}"] if params.get("rounds") else [])]
+    store, out = (params[key] and Path(params[key]) for key in ("store", "out"))
+    return Evaluation(params["run"], store, params["split"], parse_overrides(overrides), params["allow_mismatch"], out)
+
+
+def _my_part(part: str | None) -> tuple[int, int]:
+    """This process's part of the work: its rank within its array element."""
+    match = re.fullmatch(r"(\d+)/(\d+)", part or "0/1")
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--part {part}: write I/N, with I from 0 to N - 1")
+    rank, size = launch.rank_and_size()
+    return int(match[1]) + int(match[2]) * rank, int(match[2]) * size
+
+
+def _load(trained: Any) -> Any:
+    import torch
+
+    torch.set_num_threads(launch.threads())
+    return trained.model(local_rank=launch.placement().local_rank)
+
+
+def run_evaluation(params: dict[str, Any]) -> None:
+    from datastore.progress import Progress
+
+    stop, part = launch.stop_flag(params["time_limit"]), _my_part(params["part"])
+    evaluation = evaluation_from(params)
+    nproc = 1 if launch.spawned() else params["nproc"]
+    if not fan_out(nproc):
+        with Progress("items", launch.rank_and_size()[0] == 0) as progress:
+            evaluation.run(*part, lambda: _load(evaluation.trained), stop, progress)
+    result, path = evaluation.merge(), str(evaluation.path)
+    if result is None:
+        left = len(evaluation.missing())
+        text = f"This part is done; {left} of {evaluation.header['items']} items are left to other parts."
+        emit(
+            {"path": path, "complete": False, "missing": left}, params["as_json"], text, launch.rank_and_size()[1] == 1
+        )
+        return
+    result = {key: value for key, value in result.items() if key != "details"} | {"path": path, "complete": True}
+    split = (
+        f"{result['split']} ({result['split_origin']})"
+        + ", IN-SAMPLE: the model trained on these frames" * result["in_sample"]
+    )
+    about = fields({"step": result["step"], "split": split, "items": result["items"], "saved": path})
+    emit(result, params["as_json"], f"{table(score_rows(result['rows']))}\n\n{about}", not launch.spawned())
+
+
+@app.command()
+def evaluate(
+    run: RunReference,
+    overrides: Overrides = None,
+    store: OtherStore = None,
+    split: Annotated[str | None, Option(help="train, val, test or all. [default: test]")] = None,
+    rounds: Annotated[int | None, Option(min=1, help="Short for rounds=N.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="[default: RUN/evaluations]")] = None,
+    part: Part = None,
+    nproc: Nproc = 1,
+    time_limit: TimeLimit = None,
+    allow_mismatch: AllowMismatch = False,
+    as_json: Json = False,
+) -> None:
+    """Score a run beside its baselines. An interrupted evaluation continues."""
+    run_evaluation(dict(locals()))
+
+
+def forecast_from(params: dict[str, Any]) -> Any:
+    """The origin that the arguments of `forecast` describe."""
+    from datastore.computed import Computed
+    from hpc.trained import Trained
+    from jobs.recipes import parse_overrides
+
+    trained = Trained(params["run"], parse_overrides(params["overrides"] or []))
+    source = trained.store(params["store"] and Path(params["store"]), params["allow_mismatch"])
+    forecast = trained.method["forecast"](trained.recipe, source, params["start"], params["steps"])
+    layout = forecast.layout()
+    layout.parameters |= {"weights": trained.card["digest"], "from": source.attrs["content"]}
+    return Computed("the forecast", layout, lambda: itertools.islice(forecast.frames(_load(trained)), layout.frames))
+
+
+@app.command()
+def forecast(
+    run: RunReference,
+    steps: Annotated[int, Option(min=1, max=1_000_000, help="How many frames to forecast.")],
+    out: Annotated[Path, Option(metavar="STORE")],
+    overrides: Overrides = None,
+    store: OtherStore = None,
+    start: Annotated[
+        int | None, Option(min=0, help="The first frame to forecast. [default: the one after the last]")
+    ] = None,
+    allow_mismatch: AllowMismatch = False,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Forecast any number of frames into a new store."""
+    params, stop = dict(locals()), launch.stop_flag()
+    launch.single("forecast")
+    write_store(forecast_from(params), out, stop, overwrite, as_json)
+
+
+@app.command("import")
+def import_(
+    checkpoint: Path,
+    out: Annotated[Path, Option(metavar="RUN")],
+    stats: Annotated[Path | None, Option(help="The authors' statistics file.")] = None,
+    store: Annotated[Path | None, Option(help="The store of the data that the weights were trained on.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a run from a checkpoint of the papers' own code."""
+    from hpc.importing import import_checkpoint
+
+    emit(import_checkpoint(checkpoint, out, Store(store) if store else None, stats), as_json)
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], Argument(metavar="RUN_OR_DIR...")],
+    out: Annotated[Path | None, Option(help="[default: report.html in the first folder]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write one self-contained HTML page about runs or job folders."""
+    from jobs.report.page import write_report
+
+    path = write_report(folders, out or folders[0] / "report.html").resolve()
+    emit({"report": str(path)}, as_json, str(path))

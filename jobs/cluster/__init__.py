@@ -1,0 +1,1 @@
+"""Submission: profiles, plans, the Slurm and local schedulers, and the state of what they run."""

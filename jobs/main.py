@@ -1,0 +1,45 @@
+"""The entry point. Exit status: 0 done, 2 bad input or usage, 1 otherwise."""
+
+import os
+import sys
+import time
+
+from jobs import child, launch, outcome, output
+from jobs.cli import app
+
+_LEADER_FIRST_SECONDS = 5
+
+
+def main() -> None:
+    child.tether()
+    arguments = sys.argv[1:]
+    if arguments and arguments[0].startswith("--local_rank"):  # the deepspeed launcher adds this
+        del arguments[0]
+    try:
+        app(arguments, prog_name="eddyline")
+    except SystemExit as ending:
+        if ending.code == 0:
+            outcome.record({"state": "done", "status": 0, "result": output.emitted})
+        raise
+    except Exception as error:
+        _fail(outcome.from_error(error))
+
+
+def _fail(ending: outcome.Outcome) -> None:
+    rank, size = launch.rank_and_size()
+    quiet = outcome.record(ending) and launch.spawned()  # the parent shows the first error of all its ranks
+    if rank and not quiet and ending["state"] == "stopped":
+        quiet = True
+    elif rank and not quiet and ending["status"] == 2:
+        # Bad input usually meets every rank. If rank 0 reports it, the launcher ends this process meanwhile.
+        launch.die_on_signals()
+        time.sleep(_LEADER_FIRST_SECONDS)
+    if not quiet:
+        label = "" if ending["state"] == "stopped" else "error: "
+        who = f"rank {rank}: " if rank else ""
+        print(ending.get("traceback", ""), "eddyline: ", label, who, ending["error"], sep="", file=sys.stderr)
+    if size > 1:  # a broken process group or MPI communicator may hang in its own clean-up
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(ending["status"])
+    sys.exit(ending["status"])
