@@ -23,7 +23,7 @@ test: .venv/.dev
 
 # Needs root on Debian 12: it installs Slurm and boots two nodes in private network namespaces.
 test-cluster: .venv/.dev
-	tests/cluster/run.sh $(BIN)/pytest -q -m cluster tests/cluster $(ARGS)
+	$(BIN)/python -m tests.cluster.boot $(BIN)/pytest -q -m cluster tests/cluster $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,7 @@ class Loader:
         if not 0 <= start < stop <= self._fields.shape[0]:
             return self._fields.read(start, stop, region)  # which explains the mistake
         blocks = np.arange(start // self._block, (stop - 1) // self._block + 1)
-        cut = (..., *region)
+        cut: Any = (..., *region)
         self._fill(blocks)
         if (self._slots[blocks] >= 0).all():
             first = self._slots[blocks[0]] * self._block + start % self._block

@@ -37,7 +37,8 @@ def draw(store: Store, frame: int | None = None) -> Figure:
     elif len(store.channels) == 1:
         axes.hist(store.read()[:, 0], 50)
     else:
-        axes.scatter(*store.read()[:: -(-len(store) // _POINTS), :2].T, s=8)
+        points = store.read()[:: -(-len(store) // _POINTS)]
+        axes.scatter(points[:, 0], points[:, 1], s=8)
         axes.set(xlabel=literal(store.channels[0]), ylabel=literal(store.channels[1]))
     return figure
 

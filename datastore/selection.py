@@ -136,7 +136,7 @@ class Selection:
         for index in breaks:
             if steps[index] <= LONGEST_GAP + 0.5 and not split_gaps:
                 raise InputError(
-                    f"frames are missing between t = {time[index]:g} ({self.where(index, 0)}) and t = "
+                    f"frames are missing between t = {time[index]:g} ({self.where(int(index), 0)}) and t = "
                     f"{time[index + 1]:g}, where the step is {step:g}. Add them, or pass --split-gaps to start a new "
                     "trajectory at each gap."
                 )

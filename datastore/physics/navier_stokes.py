@@ -9,6 +9,7 @@ from datastore.physics.spectral import Box, cross
 
 #: The most that the fastest mode may turn in a step, in radians. RK4 is stable up to 2.83.
 COURANT = 2.3
+SOLVER_BYTES_PER_POINT = 200
 _MAX_STEPS = 100_000
 #: Energy held in the shells k = 1 and 2 of forced turbulence, as in JHTDB's isotropic flow.
 FORCED_ENERGY = (0.30, 0.13)

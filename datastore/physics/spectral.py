@@ -27,9 +27,11 @@ class Box:
         modes[-1] = modes[-1][: shape[-1] // 2 + 1].abs()
         grids = torch.meshgrid(*modes, indexing="ij")
         units = [2 * math.pi / (n * h) for n, h in zip(shape, spacing, strict=True)]
-        #: Wavenumber components along x, y, z: shape (dimensions, *modes).
-        self.k = torch.stack([grid * unit for grid, unit in zip(grids, units, strict=True)][::-1])
-        self.k2 = self.k.square().sum(0)
+        k = torch.stack([grid * unit for grid, unit in zip(grids, units, strict=True)][::-1])
+        #: Wavenumbers along x, y, z for first derivatives, (dimensions, *modes). A Nyquist mode's vanishes on the grid.
+        self.k = k * torch.stack([2 * grid.abs() != n for grid, n in zip(grids, shape, strict=True)][::-1])
+        self._direction = self.k / self.k.square().sum(0).sqrt().clamp_min(1e-30)
+        self.k2 = k.square().sum(0)
         self.inverse_k2 = torch.where(self.k2 > 0, 1 / self.k2, 0)
         #: The two-thirds rule: products of these modes never alias back onto them.
         self.resolved = torch.stack([3 * grid.abs() < n for grid, n in zip(grids, shape, strict=True)]).all(0)
@@ -49,7 +51,7 @@ class Box:
 
     def project(self, modes: Tensor) -> Tensor:
         """Leray projection: û - k (k·û) / |k|²."""
-        return modes - self.k * ((self.k * modes).sum(self.dims[0] - 1, keepdim=True) * self.inverse_k2)
+        return modes - self._direction * (self._direction * modes).sum(self.dims[0] - 1, keepdim=True)
 
     def curl(self, modes: Tensor) -> Tensor:
         """i k × û, in three dimensions."""

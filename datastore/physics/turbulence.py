@@ -10,13 +10,11 @@ import psutil
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from datastore.physics.navier_stokes import NavierStokes, random_velocity, taylor_green
+from datastore.physics.navier_stokes import SOLVER_BYTES_PER_POINT, NavierStokes, random_velocity, taylor_green
 from datastore.physics.simulation import Flow
 from datastore.physics.spectral import Box
 from datastore.selection import MAX_FRAMES
 from datastore.source import Layout
-
-_SOLVER_BYTES_PER_POINT = 200
 
 
 class _Cubes(Flow):
@@ -34,7 +32,7 @@ class _Cubes(Flow):
     def _fits(self) -> Self:
         if self.n % self.stride:
             raise ValueError(f"stride={self.stride} must divide n={self.n}, or the stored box would not be periodic")
-        if (needed := self.n**3 * _SOLVER_BYTES_PER_POINT) > psutil.virtual_memory().total:
+        if (needed := self.n**3 * SOLVER_BYTES_PER_POINT) > psutil.virtual_memory().total:
             raise ValueError(f"n={self.n} needs about {needed / 2**30:,.0f} GiB, more than this machine has")
         return self
 

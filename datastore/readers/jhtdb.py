@@ -40,8 +40,8 @@ def _attribute(file: h5py.File, name: str, default: Any) -> Any:
 def _grid(file: h5py.File, shape: tuple[int, ...]) -> _Grid:
     if "_start" in file:
         number = np.asarray(file["_dataset"]).item(0) if "_dataset" in file else None
-        known = number == _KNOWN_ID and tuple(file["_size"][:0:-1]) == shape
-        origin = (file["_start"][:0:-1] * _KNOWN_CELL).tolist()
+        known = number == _KNOWN_ID and tuple(file["_size"][1:][::-1]) == shape
+        origin = (file["_start"][1:][::-1] * _KNOWN_CELL).tolist()
         return _Grid(
             _KNOWN if number == _KNOWN_ID else f"number {number}", shape, origin, [_KNOWN_CELL] * 3 if known else None
         )

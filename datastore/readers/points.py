@@ -89,7 +89,7 @@ def _table(path: Path) -> tuple[list[str], list[Row], str]:
     above = [i for i, (_, cells) in enumerate(rows[:first]) if not set(_numeric(cells)) & set(columns)]
     headers = [i for i in above if len(rows[i][1]) > columns[-1] and rows[i][1][columns[-1]]]
     if headers:
-        header = max(headers, key=lambda i: (sum(map(bool, rows[i][1])), -i))
+        header = max(headers, key=lambda i: (len({cell for cell in rows[i][1][:width] if cell}), i))
         return rows[header][1], rows[header + 1 :], delimiter
     start = above[-1] + 1 if above else 0
     if rows[start][1] == ["", *map(str, range(width - 1))] or rows[start][1] == list(map(str, range(width))):

@@ -66,7 +66,7 @@ class Loop:
                 stopping = not self._validate()
             if save or stopping or state.step in (self._total, state.best_step):
                 self._save()
-        on_leader(self.ranks, lambda: self.saver and self.saver.wait())
+        on_leader(self.ranks, self.saver.wait if self.saver else lambda: None)
         if state.step < self._total or self._validation_due():
             reason = next(filter(None, self.ranks.allgather(self.stop.reason())), "the deadline")
             message = f"stopped by {reason} at step {state.step} of {self._total}, and saved"
@@ -86,7 +86,9 @@ class Loop:
         if self.journal and self.saver:
             self.journal.step(state.step, outcome.values, seconds, self.feed.waited - waited)
             self.saver.check()
-        if outcome.fault and (state.skips >= self._train.max_skips or (not state.updates and state.step == self._total)):
+        if outcome.fault and (
+            state.skips >= self._train.max_skips or (not state.updates and state.step == self._total)
+        ):
             raise Failure(
                 f"{outcome.fault} is not finite at step {state.step}, and no step has been sound since step "
                 f"{state.step - state.skips}. None of them reached the weights. Lower train.lr or raise engine.precision."

@@ -41,7 +41,7 @@ class Model(nn.Module):
     def tensor(self, values: Any) -> Tensor:
         """An array or tensor from a user, as float32 on the model's device."""
         if not isinstance(values, Tensor):
-            values = torch.from_numpy(np.require(values, np.float32, "CW"))
+            values = torch.from_numpy(np.require(values, np.float32, ["C", "W"]))
         return values.to(self.mean.device, torch.float32)
 
     def precision(self) -> AbstractContextManager[Any]:

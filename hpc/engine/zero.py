@@ -43,7 +43,7 @@ class Zero:
         for name, parameter in self._parameters.items():
             if parameter.is_complex():
                 raise InputError(f"DeepSpeed cannot train the complex parameter {name}; use engine.backend=ddp")
-            parameter.data = parameter.data.contiguous()
+            parameter.data = parameter.data.flatten().view(parameter.shape)  # DeepSpeed takes only standard strides
         self._deepspeed = _import(ranks)
         self._optimizer = make_optimizer(self._parameters.values(), recipe.train)
         bucket = min(_BUCKET_VALUES, 8 * ranks.size * sum(p.numel() for p in self._parameters.values()))

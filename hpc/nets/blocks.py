@@ -29,7 +29,7 @@ class _Wrap(torch.autograd.Function):
         return padded
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         # The gradient comes fresh from the one convolution that read the padded tensor, so it may be changed in place.
         for axis in reversed(ctx.axes):
             gradient.select(axis, 1).add_(gradient.select(axis, -1))

@@ -14,6 +14,9 @@ from hpc.nets.blocks import Block, Conv, Norm, Recompute, layout, recomputed, si
 class UNet(nn.Module):
     """(batch, inputs, *space), (batch,) -> (batch, outputs, *space) in float32, on a grid of any size."""
 
+    down_blocks: Any
+    up_blocks: Any
+
     def __init__(
         self, dims: int, inputs: int, outputs: int, width: int, multipliers: Sequence[int], blocks: int, groups: int = 1
     ) -> None:
@@ -23,7 +26,7 @@ class UNet(nn.Module):
         self.layout = layout(dims)
         self.time_embed = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, 4 * width))
         self.image_proj = Conv(dims, inputs, width)
-        self.down_blocks: Any = nn.ModuleList()
+        self.down_blocks = nn.ModuleList()
         self.downsamples = nn.ModuleList()
         channels, skips = width, [width]
         for level, multiplier in enumerate(multipliers):
@@ -37,7 +40,7 @@ class UNet(nn.Module):
                 skips.append(channels)
         self.middle = nn.ModuleList(Block(dims, channels, channels, 4 * width, groups) for _ in range(2))
         self.upsamples = nn.ModuleList()
-        self.up_blocks: Any = nn.ModuleList()
+        self.up_blocks = nn.ModuleList()
         for level, multiplier in enumerate(reversed(multipliers)):
             if level:
                 self.upsamples.append(Conv(dims, channels, channels, size=4, stride=2, up=True))

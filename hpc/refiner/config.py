@@ -86,6 +86,12 @@ class Config(Recipe):
             raise ValueError(f"evaluate.levels={self.evaluate.levels}, but training has {self.refine.levels} levels")
         return self
 
+    @model_validator(mode="after")
+    def _solver_sees_the_box(self) -> Self:
+        if self.model.prior and self.data.crop and self.data.rounds > 1:
+            raise ValueError("with model.prior, data.rounds > 1 needs whole cubes; set data.crop=null")
+        return self
+
     def window(self, rounds: int) -> int:
         return self.model.history + rounds * self.model.horizon
 

@@ -75,7 +75,7 @@ class Rollouts:
         return rows, {"curves": curves, "slices": slices, "channels": self._store.channels}
 
     def _values(self, own: dict[str, np.ndarray], truth: dict[str, np.ndarray]) -> dict[str, float | None]:
-        values = {}
+        values: dict[str, Any] = {}
         with np.errstate(all="ignore"):
             parts = {"": slice(None)} | {f".{name}": slice(i, i + 1) for i, name in enumerate(self._store.channels)}
             for suffix, part in parts.items() if "mse" in own else ():

@@ -77,14 +77,14 @@ class Refiner(Model):
                 target[:, pressure] = fields[:, 3] + frame[pressure].mean()
         return self.standardise(result)
 
-    def context(self, history: Tensor) -> Context:
-        """From standardised frames (batch, history, channel, z, y, x)."""
+    def context(self, history: Tensor, solved: Tensor | None = None) -> Context:
+        """From standardised frames (batch, history, channel, z, y, x), and the solver's forecast if it is known."""
         if not self.recipe.model.residual:
             return Context(history.flatten(1, 2), None)
         base = last = history[:, -1:]
         features = [(history[:, :-1] - last) / self.lag_scale[: self.history - 1].flip(0), last]
         if self.has_prior:
-            base = self.solved(last[:, 0])
+            base = self.solved(last[:, 0]) if solved is None else solved
             features.append((base - last) / self.lag_scale[: self.horizon])
         return Context(torch.cat(features, 1).flatten(1, 2), base)
 

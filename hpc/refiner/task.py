@@ -8,13 +8,14 @@ from torch import Tensor
 
 from datastore import Store
 from datastore.cache import Loader
+from datastore.physics.navier_stokes import SOLVER_BYTES_PER_POINT
 from datastore.physics.spectral import energy_spectrum
 from hpc.engine import card
 from hpc.engine.randomness import generator, shuffled
 from hpc.engine.task import Batch, Cost, Setup, Weights
 from hpc.refiner.config import Config
 from hpc.refiner.model import Context, Refiner
-from hpc.refiner.prior import fit_viscosity
+from hpc.refiner.prior import FINER, fit_viscosity
 from hpc.refiner.symmetry import Symmetries
 
 _FITTING_WINDOWS = 4
@@ -35,7 +36,7 @@ class RefinerTask:
         self.crop = [min(n, recipe.data.crop or n) for n in self.space]
         self.periodic = [wraps and n == c for wraps, n, c in zip(store.periodic, store.space, self.crop, strict=True)]
         self.starts = store.windows("train", recipe.window(recipe.data.rounds))
-        held_out = (
+        held_out: Any = (
             store.windows("val", recipe.window(1), recipe.model.horizon) if "val" in store.attrs["splits"] else []
         )
         self._held_out = _spread(np.asarray(held_out), _VALIDATION_WINDOWS)
@@ -50,11 +51,9 @@ class RefinerTask:
         if recipe.data.augment and len(self._velocity) < 3:
             self.notes.append("Augmentation is off: a symmetry needs u, v and w together.")
         elif recipe.data.augment:
-            shape = self.space if self.facts["prior"] else self.crop
-            wraps = store.periodic if self.facts["prior"] else self.periodic
-            self.symmetries = Symmetries(shape, store.spacing, wraps, self._velocity)
+            self.symmetries = Symmetries(self.crop, store.spacing, self.periodic, self._velocity)
             self.notes.append(
-                f"Augmentation: {8 * len(self.symmetries.orders)} symmetries, and shifts on {sum(wraps)} axes."
+                f"Augmentation: {8 * len(self.symmetries.orders)} symmetries, and shifts on {sum(self.periodic)} axes."
             )
         if recipe.model.periodic and not all(self.periodic):
             names = ", ".join(name for name, wraps in zip("zyx", self.periodic, strict=True) if not wraps)
@@ -77,7 +76,7 @@ class RefinerTask:
         if len(self._velocity) < 3 or not all(store.periodic) or store.dt is None or min(self.space) < 8:
             self.notes.append("The solver prior is off: it needs u, v and w in a box that is periodic on every axis.")
             return False
-        starts = [start + network.history - 1 for start in self._fitting(3)]
+        starts = [start + network.history - 1 for start in self._fitting(4)[1:3] or self._fitting(1)]
         windows = [self._frames(start, network.horizon + 1)[:, self._velocity] for start in starts]
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
         self._viscosity, error = fit_viscosity([window.to(device) for window in windows], store.spacing, store.dt)
@@ -122,12 +121,15 @@ class RefinerTask:
         flops, values = model.net.cost(self.crop)
         # Windows ahead in the feed, their noise, and the float32 copies on the way in and out.
         frames = 4 * self.recipe.window(self.recipe.data.rounds) + 6 * model.horizon
-        fields = 4 * frames * len(self.store.channels) * int(np.prod(self.space if model.has_prior else self.crop))
+        fields = 4 * frames * len(self.store.channels) * int(np.prod(self.crop))
+        fields += model.has_prior * SOLVER_BYTES_PER_POINT * FINER**3 * int(np.prod(self.space))
         return Cost(3 * flops, {kind: count * itemsize + fields for kind, count in values.items()})
 
     def prepare(self, model: Refiner, setup: Setup) -> None:
         model.net.recompute = setup.recompute  # type: ignore[assignment]
-        self._loader = Loader(self.store, "train", setup.cache_bytes, model.statistics(), setup.threads)
+        self._room = setup.cache_bytes // 2 if model.has_prior else 0
+        self._solutions: dict[int, Tensor] = {}
+        self._loader = Loader(self.store, "train", setup.cache_bytes - self._room, model.statistics(), setup.threads)
 
     def batch(self, step: int, slots: range) -> Batch:
         recipe = self.recipe
@@ -140,14 +142,11 @@ class RefinerTask:
         recipe, random = self.recipe, generator(self.recipe.seed, "sample", step, slot)
         level = random.choice(recipe.refine.levels + 1, p=recipe.refine.level_odds())
         corner = random.integers(np.subtract(self.space, self.crop) + 1)
-        sample = {"level": level, "tau": np.float32(random.random()), "corner": corner}
+        sample = {"level": level, "tau": np.float32(random.random()), "corner": corner, "start": start}
         # Drawn once per step, so that every sample of a step is as long as the others.
-        rounds = generator(recipe.seed, "rounds", step).integers(recipe.data.rounds) + 1
+        rounds = generator(recipe.seed, "rounds", step).integers(recipe.data.rounds).item() + 1
         crop = [slice(a, a + n) for a, n in zip(corner, self.crop, strict=True)]
-        # The solver needs the whole box, so with it the crop is taken later.
-        sample["window"] = self._loader.window(
-            start, recipe.window(rounds), self.region if self.facts["prior"] else crop
-        )
+        sample["window"] = self._loader.window(start, recipe.window(rounds), crop)
         if self.symmetries:
             sample["symmetry"] = self.symmetries.draw(random)
         if recipe.refine.levels:
@@ -172,24 +171,33 @@ class RefinerTask:
 
     def _pair(self, model: Refiner, batch: Batch) -> tuple[Context, Tensor]:
         """The context and the target in the working space. A longer window starts with the model's own rounds."""
-        window = batch["window"]
+        window, solved = batch["window"], None
+        if model.has_prior:
+            places = zip(batch["start"].tolist(), batch["corner"].tolist(), strict=True)
+            solved = torch.stack([self._solved(model, start, corner) for start, corner in places])
         if self.symmetries:
             window = torch.stack(list(map(self.symmetries.apply, window, batch["symmetry"].tolist())))
-        history, target = window[:, : model.history], window[:, -model.horizon :]
+            if solved is not None:
+                solved = torch.stack(list(map(self.symmetries.apply, solved, batch["symmetry"].tolist())))
+        history = window[:, : model.history]
         with torch.no_grad():
+            context = model.context(history, solved)
             for _ in range((window.shape[1] - model.history) // model.horizon - 1):
+                coming = model.standard(model.base_forecast(context, self.periodic), context)
+                history = torch.cat([history, coming], 1)[:, -model.history :]
                 context = model.context(history)
-                coming = model.base_forecast(context, self.store.periodic if model.has_prior else self.periodic)
-                history = torch.cat([history, model.standard(coming, context)], 1)[:, -model.history :]
-            context = model.context(history)
-        if model.has_prior and self.crop != self.space:
-            cuts = [(..., *map(slice, corner, np.add(corner, self.crop))) for corner in batch["corner"].tolist()]
-            assert context.base is not None
-            features, base, target = (
-                torch.stack([x[i][cut] for i, cut in enumerate(cuts)]) for x in (context.features, context.base, target)
-            )
-            context = Context(features, base)
-        return context, model.working(target, context)
+        return context, model.working(window[:, -model.horizon :], context)
+
+    def _solved(self, model: Refiner, start: int, corner: list[int]) -> Tensor:
+        """The solver's forecast for a window, cropped. The solver shares every symmetry, so it runs once per window."""
+        solved = self._solutions.get(start)
+        if solved is None:
+            last = self._loader.window(start + model.history - 1, 1)
+            solved = model.solved(model.tensor(last))[0].cpu()
+            if solved.nbytes * (len(self._solutions) + 1) <= self._room:
+                self._solutions[start] = solved
+        crop: Any = (..., *map(slice, corner, np.add(corner, self.crop)))
+        return solved[crop].to(model.mean.device)
 
     def validate(self, model: Refiner, item: int) -> dict[str, float]:
         """The mean squared error of one round on a whole held-out cube, in physical units."""

@@ -48,7 +48,7 @@ class Command:
         return Command(self.name, self.params | changes, self._definition)
 
     def words(self) -> list[str]:
-        options, positional = [], []
+        options, positional = list[str](), list[str]()
         for parameter in self._definition.params:
             value = self.params.get(parameter.name)
             values = [] if value is None or value is False else value if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,64 @@
+"""The default refiner against the paper's recipe at a reduced size, on under-resolved simulated turbulence."""
+
+from tests.bench.measure import experiment
+from tests.bench.study import on_each_core, result, simulated, trained, workplace
+
+UNDER_RESOLVED = {"fit": ("n=96", "stride=3", "viscosity=0.0035"), "tgv": ("n=96", "stride=3")}
+REDUCED = ("model.width=32", "model.multipliers=[1,2,2]")
+#: Each recipe gets the same search over learning rates. The paper's EMA is warmed up, as a short run needs.
+PAPER, DEFAULT = ("refiner/paper-fit", "train.ema_warmup=true", "train.warmup=20"), ("refiner/default",)
+BASE = (
+    *DEFAULT,
+    "model.prior=true",
+    "model.periodic=true",
+    "data.augment=true",
+    "data.rounds=1",
+    "data.crop=null",
+    "train.lr=1e-3",
+)
+VARIANTS = {
+    **{f"paper, lr {lr}": (*PAPER, f"train.lr={lr}") for lr in ("3e-4", "1e-3", "3e-3")},
+    **{f"base, lr {lr}": (*BASE, f"train.lr={lr}") for lr in ("3e-4", "1e-3", "3e-3")},
+    "no solver prior": (*BASE, "model.prior=false"),
+    "no prior, no residual": (*BASE, "model.prior=false", "model.residual=false"),
+    "zero padding": (*BASE, "model.periodic=false"),
+    "no augmentation": (*BASE, "data.augment=false"),
+    "eight 16³ crops a step": (*BASE, "data.crop=16", "train.batch=8"),
+    "two rounds": (*BASE, "data.rounds=2"),
+    "K = 2 on noise": (*BASE, "refine.levels=2"),
+    "K = 2 on own errors": (
+        *BASE,
+        "refine.levels=2",
+        "refine.own_errors=true",
+        "refine.sigma_max=0.5",
+        "refine.sigma_min=0.25",
+    ),
+}
+
+
+def errors(evaluation, name="model"):
+    return [row["values"]["rmse"] for row in evaluation["rows"] if row["labels"]["forecast"] == name]
+
+
+def show(name, values, more=""):
+    print(f"{name:<36}", *(f"{value:.4f}" for value in values), more, flush=True)
+
+
+@experiment
+def refiner_ingredients(scratch):
+    """RMSE in rounds 1 to 3 on validation frames of FIT, after 120 steps of each variant on one seed."""
+    folder = workplace(scratch)
+    store = simulated(folder / "fit.zarr", "fit", *UNDER_RESOLVED["fit"])
+
+    def one(name):
+        (recipe, *overrides), run = VARIANTS[name], folder / name
+        seconds = trained(run, recipe, store, *REDUCED, *overrides, "train.steps=120", "train.validate_every=0")
+        settings = [[], ["levels=0"]] if name.startswith(("K = 2", "paper")) else [[]]
+        return seconds, [result("evaluate", run, "--split", "val", "stride=10", *extra) for extra in settings]
+
+    for name, (seconds, scored) in on_each_core(one, list(VARIANTS)):
+        show(name, errors(scored[0]), f"{seconds:.0f} s")
+        for without in scored[1:]:
+            show("  the same weights at K = 0", errors(without))
+    for baseline in ("solver", "persistence"):
+        show(baseline, errors(scored[0], baseline))

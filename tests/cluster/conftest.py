@@ -1,0 +1,10 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def on_the_test_cluster():
+    """These tests pre-empt and cancel jobs, so they never run against a site's own Slurm."""
+    if not os.environ.get("EDDYLINE_TEST_CLUSTER"):
+        pytest.skip("run these with `make test-cluster`")

@@ -1,0 +1,42 @@
+import os
+import subprocess
+
+import pytest
+import torch
+from hypothesis import settings
+
+import datastore
+from datastore import writer
+from datastore.physics.simulation import simulation
+
+pytest.register_assert_rewrite("tests.support")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def simulate(tmp_path_factory):
+    def make(flow, **values):
+        path = tmp_path_factory.mktemp(flow) / f"{flow}.zarr"
+        writer.write(simulation(flow, values), path)
+        return datastore.open(path)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def turbulence(simulate):
+    """100 frames of 8³: 70 to train on, 15 to validate, 15 to test."""
+    return simulate("fit", n=16, stride=2, frames=100, spinup=0.5, viscosity=0.03).path
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 8 MiB."""
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder]).returncode:
+        pytest.skip("mounting a small file system needs root")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)

@@ -1,0 +1,53 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from datastore import InputError
+from datastore.physics.navier_stokes import FORCED_ENERGY
+from datastore.physics.spectral import Box, derivative, divergence, energy_spectrum
+from tests.support import public
+
+
+def test_taylor_green_matches_the_published_curves(simulate):
+    reference = np.loadtxt(public("tgv_re1600/spectral_Re1600_512.gdiag"))
+    store, box = simulate("tgv", n=64, dt=0.25, frames=25), Box((64,) * 3)
+    for frame, t in enumerate(store.per_frame("time")):
+        modes = box.forward(torch.from_numpy(store.read(frame, frame + 1)[0, :3]))
+        _, energy, _, enstrophy = reference[round(100 * t)]
+        assert box.shell_energy(modes).sum() == pytest.approx(energy, rel=0.005)
+        assert t > 3 or box.shell_energy(box.curl(modes)).sum() == pytest.approx(enstrophy, rel=0.01)
+
+
+def test_forced_turbulence_is_solenoidal_and_its_pressure_solves_poisson(simulate):
+    store, box = simulate("fit", n=32, frames=2, spinup=1, viscosity=0.02), Box((32,) * 3, dtype=torch.float64)
+    *u, p = torch.from_numpy(store.read()[1]).double()
+
+    def d(field, component):
+        return derivative(field, -1 - component, store.spacing[0], True)
+
+    source = -sum(d(u[i], j) * d(u[j], i) for i in range(3) for j in range(3))
+    source = box.inverse(box.forward(source) * box.resolved)
+    assert (sum(d(d(p, i), i) for i in range(3)) - source).norm() < 1e-4 * source.norm()
+    assert divergence(torch.stack(u), store.spacing, store.periodic).abs().max() < 1e-4
+    np.testing.assert_allclose(box.shell_energy(box.forward(torch.stack(u)))[1:3], FORCED_ENERGY, rtol=1e-4)
+    strided = simulate("fit", n=32, stride=2, frames=2, spinup=1, viscosity=0.02)
+    np.testing.assert_array_equal(strided.read(), store.read()[..., ::2, ::2, ::2])
+
+
+def test_derivatives_and_spectra_of_one_mode():
+    x = torch.arange(32) * (2 * math.pi / 32)
+    wave = (3 * x).sin().expand(32, 32, 32)
+    torch.testing.assert_close(derivative(wave, -1, x[1].item(), True)[0, 0], 3 * (3 * x).cos(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(derivative(x.square(), 0, x[1].item(), False), 2 * x, atol=1e-4, rtol=0)
+    k, energy = energy_spectrum(wave[None], [2 * math.pi / 32] * 3, [True] * 3)
+    assert k[energy.argmax()] == pytest.approx(3) and energy.sum() == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"), [({"stride": 5}, "divide"), ({"n": 99999}, "GiB"), ({"nu": 1}, "unknown key nu")]
+)
+def test_bad_settings(simulate, values, message):
+    with pytest.raises(InputError, match=message):
+        simulate("fit", **values)

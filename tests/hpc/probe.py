@@ -1,0 +1,119 @@
+"""A tiny method with planted faults, behind the real command line: python -m tests.hpc.probe train ..."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from datastore.settings import Settings
+from hpc import methods
+from hpc.engine.config import Recipe
+from hpc.engine.method import Method
+from hpc.engine.randomness import per_slot, shuffled
+from hpc.engine.task import Cost
+
+SAMPLES = 37
+
+
+class Network(Settings):
+    width: int = 16
+    norm: bool = False
+    dropout: float = 0.0
+
+
+class Faults(Settings):
+    """Under `evaluate`, which may change between the starts of a run."""
+
+    gain: float = 1.0
+    nan_loss: list[int] = []  # noqa: RUF012
+    nan_gradient: list[int] = []  # noqa: RUF012
+    #: At this step the last rank does `act`: raise, or send itself a signal.
+    at: int = -1
+    act: str = "SIGUSR1"
+    step_seconds: float = 0.0
+    validations: int = 3
+    validation_seconds: float = 0.0
+    #: A folder in which each rank lists what it trained on and validated.
+    trace: str | None = None
+
+
+class Config(Recipe):
+    model: Network = Network()
+    evaluate: Faults = Faults()
+
+    def samples(self, store):
+        return SAMPLES
+
+
+class Probe:
+    best = "error"
+
+    def __init__(self, recipe, store):
+        self.recipe, self.faults, self.validations = recipe, recipe.evaluate, recipe.evaluate.validations
+        self.facts, self.notes = {}, []
+        self.rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.last = self.rank == size - 1
+        self.inputs = torch.randn(SAMPLES, 5, generator=torch.Generator().manual_seed(0))
+
+    def build(self):
+        width, network = self.recipe.model.width, self.recipe.model
+        middle = [nn.BatchNorm1d(width)] * network.norm + [
+            nn.Tanh(),
+            nn.Dropout(network.dropout),
+            nn.Linear(width, width),
+        ]
+        return nn.Sequential(nn.Linear(5, width), *middle, nn.Tanh(), nn.Linear(width, 1))
+
+    def remap(self, weights):
+        return weights
+
+    def cost(self, model, itemsize):
+        return Cost(1e3, {"none": 1e3})
+
+    def prepare(self, model, setup):
+        self._trace("cache", setup.cache_bytes)
+
+    def _trace(self, kind, *values):
+        if self.faults.trace:
+            with Path(self.faults.trace, f"{kind}-{self.rank}").open("a") as file:
+                file.writelines(f"{value}\n" for value in values)
+
+    def batch(self, step, slots):
+        chosen = torch.from_numpy(shuffled(self.recipe.seed, step, slots, self.recipe.train.batch, SAMPLES))
+        noise = per_slot(
+            self.recipe.seed, "noise", step, slots, 4, lambda random, n: random.standard_normal((n, 5), "f4")
+        )
+        return {
+            "x": self.inputs[chosen] + 0.1 * torch.from_numpy(noise),
+            "index": chosen,
+            "step": torch.full((len(slots),), step + 1),
+        }
+
+    def loss(self, model, batch):
+        faults, step, x = self.faults, batch["step"][0].item(), batch["x"]
+        self._trace("samples", *(f"{step} {index}" for index in batch["index"].tolist()))
+        time.sleep(faults.step_seconds)
+        if self.last and step == faults.at:
+            if faults.act == "raise":
+                raise ValueError("planted failure")
+            os.kill(os.getpid(), getattr(signal, faults.act))
+        output = model(x * torch.nan if self.last and step in faults.nan_loss else x).float()
+        output.register_hook(lambda g: g * (torch.inf if self.last and step in faults.nan_gradient else faults.gain))
+        return {"loss": (output[:, 0] - 3 * x[:, 0] * x[:, 1].sin()).square().mean()}
+
+    def validate(self, model, item):
+        self._trace("validated", item)
+        time.sleep(self.faults.validation_seconds)
+        return {"error": (model(self.inputs[item % SAMPLES, None]).item() - 0.1) ** 2, "item": item}
+
+
+METHOD = Method("probe", Config, {"task": "tests.hpc.probe:Probe"})
+
+if __name__ == "__main__":
+    from jobs.main import main
+
+    methods.METHODS["probe"] = "tests.hpc.probe:METHOD"
+    main()

@@ -1,0 +1,187 @@
+"""What a run accepts, records and keeps."""
+
+import json
+import shutil
+import socket
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import datastore
+import hpc
+from hpc.engine.batching import share
+from hpc.engine.placement import gpu_index
+from hpc.engine.randomness import per_slot, shuffled
+from hpc.engine.run import Run, read_card, read_lines
+from jobs.launch import slurm_port
+from tests.support import cli, cli_json, flip_bit, metrics, refused, tensors
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 30), st.integers(0, 99))
+def test_a_step_does_not_depend_on_how_its_batch_is_shared(batch, ranks, samples, step):
+    def draw(slots):
+        return np.stack(
+            [shuffled(1, step, slots, batch, samples), per_slot(1, "a", step, slots, 4, lambda g, n: g.random(n))], 1
+        )
+
+    parts = [share(range(batch), rank, ranks) for rank in range(ranks)]
+    np.testing.assert_array_equal(np.concatenate([draw(part) for part in parts if part]), draw(range(batch)))
+    stream = np.concatenate([shuffled(1, s, range(batch), batch, samples) for s in range(samples)])
+    assert (np.sort(stream.reshape(batch, samples)) == np.arange(samples)).all()
+
+
+def test_no_sample_is_repeated_or_skipped_when_the_rank_count_changes(probe, tmp_path):
+    options = (
+        f"evaluate.trace={tmp_path}",
+        "train.steps=37",
+        "train.batch=6",
+        "train.validate_every=37",
+        "engine.cache_gb=4",
+    )
+    probe(tmp_path / "run", *options, "evaluate.at=4", status=1)
+    probe(tmp_path / "run", *options, ranks=4)
+    trace = {
+        kind: [line for f in tmp_path.glob(f"{kind}-*") for line in f.read_text().splitlines()]
+        for kind in ("samples", "validated", "cache")
+    }
+    steps, samples = np.array([line.split() for line in trace["samples"]], int).T
+    assert (np.bincount(steps)[1:] == 6).all() and (np.bincount(samples) == 6).all()
+    assert sorted(trace["validated"]) == ["0", "1", "2"], "each item once, though there are more ranks than items"
+    assert read_lines(tmp_path / "run" / "validation.jsonl")[0]["item"] == 1
+    assert sorted(map(int, trace["cache"])) == [1 << 30] * 4 + [4 << 30], "the cache limit is per node"
+
+
+def test_devices_and_ports():
+    assert [gpu_index(rank, 1) for rank in range(4)] == [0] * 4 and [gpu_index(r, 4) for r in range(4)] == [0, 1, 2, 3]
+    ports = {slurm_port(job, 0, 0) for job in range(5_000_000, 5_010_000)}
+    assert len(ports) == 10_000 and min(ports) >= 20000 and max(ports) < 32768
+
+
+def test_a_failed_rendezvous_names_its_endpoint(turbulence, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
+        said = cli(
+            "train", "refiner/smoke", "--store", turbulence, "--out", tmp_path, "engine.timeout=3", env=env, status=1
+        ).stderr
+    assert f"could not meet the others at tcp://127.0.0.1:{env['MASTER_PORT']}" in said
+
+
+def test_the_last_few_and_the_best_are_kept(serial):
+    run = Run(serial("train.checkpoint_every=1", "train.keep=2"))
+    best = min(read_lines(run.validation), key=lambda v: v["error"])["step"]
+    assert best < 19 and run.steps() == [20, 19, best] and read_card(run.weights)["step"] == best
+
+
+def test_extending_and_changing_a_run(probe, serial, tmp_path):
+    shutil.copytree(serial(), tmp_path, dirs_exist_ok=True)
+    assert "model.width: 16 -> 8; " in probe(tmp_path, "model.width=8", "seed=0", "--init", serial(), status=2)
+    assert "already taken 20 steps" in probe(tmp_path, "train.steps=10", status=2)
+    assert "from 20 to 30 steps. The cosine schedule" in probe(tmp_path, "train.steps=30")
+    assert [m["step"] for m in metrics(tmp_path)] == list(range(1, 31)) and metrics(tmp_path)[:20] == metrics(serial())
+    probe(tmp_path, "model.width=8", "train.steps=3", "--overwrite")
+    assert Run(tmp_path).steps() == [3] and len(metrics(tmp_path)) == 3
+
+
+def test_batch_norm_is_never_split(probe, tmp_path):
+    assert "batch norm" in probe(tmp_path / "run", "model.norm=true", "train.micro_batch=4", status=2)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture(scope="module")
+def trained(turbulence, tmp_path_factory):
+    out = tmp_path_factory.mktemp("trained")
+    options = ["refine.levels=0", "engine.wandb=test", "--profile"]
+    cli(
+        "train",
+        "refiner/smoke",
+        "--store",
+        turbulence,
+        "--out",
+        out,
+        *options,
+        env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"},
+    )
+    return out
+
+
+def test_what_a_run_records(trained):
+    last = metrics(trained)[-1]
+    assert min(last[key] for key in ("samples_per_s", "flops_per_s", "peak_memory_gb")) > 0 <= last["data_wait"] < 1
+    board = EventAccumulator(str(trained / "tensorboard")).Reload()
+    assert board.Scalars("train/loss")[-1].value == pytest.approx(last["loss"])
+    assert "20/20  loss" in (trained / "train.log").read_text() and list(trained.glob("wandb/offline-run-*/*.wandb"))
+    assert any(
+        "convolution" in event.get("name", "")
+        for event in json.loads((trained / "trace-rank-0.json").read_text())["traceEvents"]
+    )
+    assert cli_json("recipes", trained / "config.yaml") == Run(trained).record["recipe"]
+
+
+def test_init_carries_weights_ema_and_normalisation(trained, turbulence, tmp_path):
+    other = shutil.copytree(turbulence, tmp_path / "other")
+    cli("data", "split", other, "--fractions", "0.3,0.3,0.4")
+    command = ("train", "refiner/smoke", "--store", other, "--init", trained)
+    said = cli(*command, "--out", tmp_path / "a", "train.steps=1", "train.lr=1e-12", "train.ema_warmup=false").stderr
+    assert f"Loaded all {len(tensors(trained))} tensors" in said
+    for part in ("model", "ema"):
+        torch.testing.assert_close(tensors(tmp_path / "a", part), tensors(trained, part), atol=1e-4, rtol=0)
+    assert not np.allclose(datastore.open(other).statistics()[1], tensors(trained)["std"].flatten(), atol=1e-4)
+    assert "scale is missing" in refused(*command, "--out", tmp_path / "b", "model.residual=true")
+    assert "store.splits" in refused("train", trained / "config.yaml", "--store", other, "--out", trained)
+    assert cli_json("evaluate", tmp_path / "a", "--split", "val")["in_sample"], (
+        "the first stage trained on these frames"
+    )
+
+
+def test_weights_check_themselves_and_their_store(trained, simulate, tmp_path):
+    other = simulate("fit", n=16, frames=12, spinup=0, dt=0.02).path
+    message = refused("evaluate", trained, "--store", other, "--split", "all")
+    assert "spacing" in message and "time step 0.02, not 0.04" in message
+    assert cli_json("evaluate", f"{trained}:last", "--store", other, "--split", "all", "--allow-mismatch")["step"] == 20
+    assert "no checkpoint at step 1;" in refused("evaluate", f"{trained}:step-1")
+    copy = shutil.copy(trained / "weights.safetensors", tmp_path)
+    assert hpc.load(copy).history == 5
+    flip_bit(tmp_path / "weights.safetensors", -3)
+    with pytest.raises(datastore.InputError, match="damaged"):
+        hpc.load(copy)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train.stepz=3"], "unknown key train.stepz (did you mean train.steps?)"),
+        (["train.lr=fast"], "train.lr='fast'"),
+        (["engine.zero=3"], "ZeRO-3"),
+        (["--nproc", 5], "Set train.batch=5 or more"),
+        (["model.history=70"], "too few frames"),
+        (["engine.memory_gb=0.1", "--nproc", 2], "each rank has 0.1"),
+        (["train.needs_init=true"], "--init"),
+    ],
+)
+def test_bad_requests_get_one_message_and_leave_nothing(turbulence, tmp_path, arguments, message):
+    assert message in refused("train", "refiner/smoke", "--store", turbulence, "--out", tmp_path / "run", *arguments)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_is_not_a_run_is_never_overwritten(turbulence, tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    assert "is not a run" in refused("train", "refiner/smoke", "--store", turbulence, "--out", tmp_path, "--overwrite")
+
+
+def test_dry_run_plans_memory_and_writes_nothing(simulate, tmp_path):
+    store = simulate("tgv", n=64, frames=16, dt=0.01).path
+    command = ("train", "refiner/paper-fit", "--store", store, "--out", tmp_path / "run", "--dry-run", "train.batch=4")
+    roomy, tight = (
+        cli_json(*command, "engine.precision=fp32", "engine.device=cpu", f"engine.memory_gb={gb}") for gb in (13, 6)
+    )
+    assert roomy["parameters"] == 50_367_508 and not (tmp_path / "run").exists()
+    assert (roomy["recompute"], roomy["accumulation"], tight["recompute"], tight["accumulation"]) == (
+        "none",
+        2,
+        "norms",
+        4,
+    )
