@@ -1,24 +1,20 @@
-"""Evaluation in mergeable parts.
+"""Evaluation in parts. Each item's sums are merged in a fixed order, so any sharing gives the serial result."""
 
-Each item's sums go into a file of their own. So an interrupted evaluation continues, any number of ranks or array
-tasks can share one, and the merged result is the serial one to the last digit.
-"""
-
+import json
 import math
 import re
-import shutil
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from datastore import InputError, durable
-from datastore.errors import Stopped
 from datastore.progress import Progress
 from hpc.engine.card import in_sample
 from hpc.engine.run import FORMAT_VERSION
 from hpc.engine.scoring import Items
 from hpc.engine.stop import Stop
+from hpc.parts import Parts
 from hpc.trained import Trained
 
 
@@ -73,38 +69,26 @@ class Evaluation:
         words = [split, f"step{card['step']}", *(f"{key}={value}" for key, value in changed.items())]
         name = re.sub(r"[^\w=.-]+", "_", "-".join(words))[:100] + f"-{digest[:8]}"
         self.path = (out or trained.run.evaluations) / f"{name}.json"
-        self._parts = self.path.with_suffix(".parts")
+        self.parts = Parts(self.path.with_suffix(".parts"), self.items.names, ".json", self.items.costs)
 
-    def _file(self, item: int) -> Path:
-        return self._parts / f"{self.items.names[item]}.json"
-
-    def missing(self) -> list[int]:
-        absent = [item for item in range(len(self.items.names)) if not self._file(item).exists()]
-        return [] if self.path.exists() else absent
-
-    def run(self, part: int, parts: int, load: Callable[[], Any], stop: Stop, progress: Progress) -> None:
-        """Scores those of one part's items that are not yet done. `load` gives the model."""
-        mine = [item for item in self.missing() if item % parts == part]
-        model = load() if mine else None
-        for done, item in enumerate(mine):
-            progress.update(done, len(mine))
-            if reason := stop.reason():
-                finished = len(self.items.names) - len(self.missing())
-                raise Stopped(f"stopped by {reason} with {finished} of {len(self.items.names)} items scored", finished)
+    def run(self, part: tuple[int, int], load: Callable[[], Any], stop: Stop, progress: Progress) -> None:
+        def score(model: Any, item: int, file: Path) -> None:
             model.bind(self.store)
-            durable.write_json(self._file(item), _finite(self.items.score(model, item)))
-            progress.update(done + 1, len(mine))
+            file.write_text(json.dumps(_finite(self.items.score(model, item))))
+
+        if not self.path.exists():
+            self.parts.run(part, load, score, stop, progress)
 
     def merge(self) -> dict[str, Any] | None:
         """The whole result, which is written if it is new; or None while any item is missing."""
-        if self.missing():
-            return None
         if not self.path.exists():
             try:
-                records = [durable.read_json(self._file(item)) for item in range(len(self.items.names))]
+                if self.parts.missing():
+                    return None
+                records = list(map(durable.read_json, self.parts.files))
             except FileNotFoundError:  # another part merged first, and is clearing up
                 return durable.read_json(self.path)
             rows, details = self.items.summarise(records)
             durable.write_json(self.path, _finite(self.header | {"rows": rows, "details": details}))
-            shutil.rmtree(self._parts, ignore_errors=True)
+            self.parts.clear()
         return durable.read_json(self.path)

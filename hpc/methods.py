@@ -9,6 +9,7 @@ from hpc.engine.method import Method
 
 METHODS = {
     "refiner": "hpc.refiner:METHOD",
+    "vtvfm": "hpc.vtvfm:METHOD",
 }
 
 

@@ -1,9 +1,11 @@
 import os
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from PIL import Image
 
 import datastore
 from datastore import writer
@@ -29,6 +31,19 @@ def simulate(tmp_path_factory):
 def turbulence(simulate):
     """100 frames of 8³: 70 to train on, 15 to validate, 15 to test."""
     return simulate("fit", n=16, stride=2, frames=100, spinup=0.5, viscosity=0.03).path
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """Random 8×8 images in a dark and a light class."""
+    from tests.support import convert
+
+    folder, random = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0)
+    for index in range(80):
+        path = folder / "in" / ("train" if index < 60 else "test") / ("dark", "light")[index % 2] / f"{index}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((random.integers(128, size=(8, 8, 3)) + 128 * (index % 2)).astype("u1")).save(path)
+    return convert(folder / "in", folder / "pictures.zarr").path
 
 
 @pytest.fixture

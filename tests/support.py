@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import datastore
@@ -32,6 +33,14 @@ def public(name):
     if not path.exists():
         pytest.skip(f"the public data set {name} is not here; set EDDYLINE_DATA")
     return path
+
+
+def real_cifar():
+    pixels = np.concatenate(
+        [np.asarray(Image.open(public(f"cifar10/cifar10_batch_{i}.png")).convert("RGB")) for i in range(4)]
+    )
+    labels = np.array(json.loads(public("cifar10/labels.json").read_text()))
+    return pixels.reshape(-1, 32, 32, 3).transpose(0, 3, 1, 2), labels
 
 
 def start(*arguments, program=EDDYLINE, env=None, **options):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from datastore.physics.spectral import Box, cross
+from datastore.physics.stepping import runge_kutta
 
 #: The most that the fastest mode may turn in a step, in radians. RK4 is stable up to 2.83.
 COURANT = 2.3
@@ -30,7 +31,7 @@ class NavierStokes:
                 return modes * math.nan
             steps = max(1, math.ceil(needed))
             dt = duration / steps
-            modes = self._step(modes, dt)
+            modes = runge_kutta(modes, self._nonlinear, -self.viscosity * self.box.k2, dt)
             if self.forced:
                 modes = self.force(modes)
             duration = 0 if steps == 1 else duration - dt
@@ -55,15 +56,8 @@ class NavierStokes:
         box = self.box
         return box.forward(cross(box.inverse(modes), box.inverse(box.curl(modes)))) * box.resolved
 
-    def _step(self, modes: Tensor, dt: float) -> Tensor:
-        half = torch.exp(-0.5 * dt * self.viscosity * self.box.k2)
-        a = self.box.project(self._lamb(modes))
-        decayed = half * modes
-        a *= half
-        b = self.box.project(self._lamb(torch.add(decayed, a, alpha=dt / 2)))
-        c = self.box.project(self._lamb(torch.add(decayed, b, alpha=dt / 2)))
-        d = self.box.project(self._lamb(half * torch.add(decayed, c, alpha=dt)))
-        return half * decayed.add_(a, alpha=dt / 6).add_(b + c, alpha=dt / 3) + d * (dt / 6)
+    def _nonlinear(self, modes: Tensor) -> Tensor:
+        return self.box.project(self._lamb(modes))
 
 
 def taylor_green(box: Box) -> Tensor:

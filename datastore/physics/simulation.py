@@ -13,7 +13,13 @@ from datastore.errors import InputError
 from datastore.settings import Settings
 from datastore.source import Layout
 
-_FLOWS = {"fit": "turbulence:Forced", "tgv": "turbulence:TaylorGreen"}
+_FLOWS = {
+    "fit": "turbulence:Forced",
+    "tgv": "turbulence:TaylorGreen",
+    "ns2d": "plane:Vorticity",
+    "ks2d": "plane:KuramotoSivashinsky",
+    "points": "shapes:Points",
+}
 
 
 class Flow(Settings):

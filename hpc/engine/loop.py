@@ -119,6 +119,9 @@ class Loop:
                     mine.append(self.task.validate(self.ema, item))
             if item - ranks.rank + ranks.size < items and ranks.sum(self._flags())[0]:
                 return False
+        if ranks.leader:
+            with torch.no_grad(), autocast(ranks.device, self.dtype):
+                self.task.preview(self.ema, self.request.run.path / "previews" / f"step-{state.step}.png")
         self.model.train()
         scored = [scores for share in ranks.allgather(mine) for scores in share]
         means = {name: sum(scores[name] for scores in scored) / items for name in scored[0]}

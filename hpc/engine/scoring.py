@@ -21,6 +21,8 @@ class Items(Protocol):
     #: The frames that are scored.
     frames: Sequence[range]
     notes: list[str]
+    #: How long each item takes, in any unit, if they differ.
+    costs: Sequence[float] | None = None
 
     def score(self, model: Any, item: int) -> Record:
         """Sums and counts, as JSON values. They must not depend on which items were scored before."""

@@ -1,6 +1,7 @@
 """What a method gives the engine."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -31,7 +32,7 @@ class Setup:
 
 class Task(Protocol):
     #: The validation score, lower being better, that picks the weights to keep. With None the last are kept.
-    best: str | None
+    best: str | None = None
     #: The number of validation items.
     validations: int
     #: Stored with the weights, and passed back to the method when its model is rebuilt.
@@ -44,6 +45,7 @@ class Task(Protocol):
 
     def remap(self, weights: Weights) -> Weights:
         """Another run's weights under this model's names, for --init."""
+        return weights
 
     def cost(self, model: Any, itemsize: int) -> Cost:
         """`itemsize` is the number of bytes in one activation."""
@@ -62,3 +64,7 @@ class Task(Protocol):
 
     def validate(self, model: Any, item: int) -> dict[str, float]:
         """The scores of one validation item. The engine averages them over the items."""
+
+    def preview(self, model: Any, path: Path) -> None:
+        """May draw a PNG of what the model does now. It is called on rank 0 after each validation."""
+        return None

@@ -72,7 +72,10 @@ class Norm(nn.GroupNorm):
     """Group normalisation followed by GELU, keeping the input's precision and memory layout."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.gelu(super().forward(x) if x.is_cpu else self.by_moments(x))
+        return F.gelu(self.normalised(x))
+
+    def normalised(self, x: Tensor) -> Tensor:
+        return super().forward(x) if x.is_cpu else self.by_moments(x)
 
     def by_moments(self, x: Tensor) -> Tensor:
         """The same normalisation from ordinary reductions.
@@ -98,10 +101,35 @@ def recomputed(function: Callable[..., Tensor], enabled: bool, *inputs: Tensor) 
     return function(*inputs)
 
 
-class Block(nn.Module):
-    """x + conv(norm(conv(norm(x)) + embedding)). It starts as the identity."""
+class Attention(nn.Module):
+    """x + self-attention over all positions of a 2D grid. It starts as the identity."""
 
-    def __init__(self, dims: int, inputs: int, outputs: int, embedding: int, groups: int) -> None:
+    def __init__(self, channels: int, groups: int, head_channels: int) -> None:
+        super().__init__()
+        self.heads = math.gcd(channels, max(1, channels // head_channels))
+        self.norm = Norm(groups, channels)
+        self.qkv = Conv(2, channels, 3 * channels, size=1)
+        self.out = Conv(2, channels, channels, size=1, zero=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.qkv(self.norm.normalised(x)).permute(0, 2, 3, 1).flatten(1, 2)
+        mixed = F.scaled_dot_product_attention(*tokens.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4))
+        return x + self.out(mixed.transpose(1, 2).flatten(2).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2))
+
+
+class Block(nn.Module):
+    """x + conv(norm(conv(norm(x)) + embedding)). It starts as the identity. `head_channels` adds attention."""
+
+    def __init__(
+        self,
+        dims: int,
+        inputs: int,
+        outputs: int,
+        embedding: int,
+        groups: int,
+        dropout: float = 0.0,
+        head_channels: int = 0,
+    ) -> None:
         super().__init__()
         self.norm1 = Norm(groups, inputs)
         self.conv1 = Conv(dims, inputs, outputs)
@@ -109,13 +137,15 @@ class Block(nn.Module):
         self.norm2 = Norm(groups, outputs)
         self.conv2 = Conv(dims, outputs, outputs, zero=True)
         self.shortcut = Conv(dims, inputs, outputs, size=1) if inputs != outputs else nn.Identity()
+        self.dropout = nn.Dropout(dropout)
+        self.attention = Attention(outputs, groups, head_channels) if head_channels else nn.Identity()
 
     def forward(self, x: Tensor, embedding: Tensor, recompute: Recompute) -> Tensor:
         def block(x: Tensor, embedding: Tensor) -> Tensor:
             h = recomputed(lambda x: self.conv1(self.norm1(x)), recompute == "norms", x)
             h = h.add_(self.cond_emb(embedding).view(*h.shape[:2], *[1] * (x.ndim - 2)))
-            h = recomputed(lambda h: self.conv2(self.norm2(h)), recompute == "norms", h)
-            return h.add_(self.shortcut(x))
+            h = recomputed(lambda h: self.conv2(self.dropout(self.norm2(h))), recompute == "norms", h)
+            return self.attention(h.add_(self.shortcut(x)))
 
         return recomputed(block, recompute == "blocks", x, embedding)
 

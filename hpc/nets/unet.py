@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpc.nets.blocks import Block, Conv, Norm, Recompute, layout, recomputed, sinusoids
+from hpc.nets.blocks import Attention, Block, Conv, Norm, Recompute, layout, recomputed, sinusoids
 
 
 class UNet(nn.Module):
@@ -18,13 +18,30 @@ class UNet(nn.Module):
     up_blocks: Any
 
     def __init__(
-        self, dims: int, inputs: int, outputs: int, width: int, multipliers: Sequence[int], blocks: int, groups: int = 1
+        self,
+        dims: int,
+        inputs: int,
+        outputs: int,
+        width: int,
+        multipliers: Sequence[int],
+        blocks: int,
+        groups: int = 1,
+        attention: Sequence[int] = (),
+        head_channels: int = 64,
+        dropout: float = 0.0,
+        classes: int = 0,
     ) -> None:
+        """`attention` lists the levels that have it, from 0; if any has, so has the middle."""
         super().__init__()
+
+        def block(inputs: int, outputs: int, attends: bool) -> Block:
+            return Block(dims, inputs, outputs, 4 * width, groups, dropout, head_channels * attends)
+
         self.width = width
         self.recompute: Recompute = "none"
         self.layout = layout(dims)
         self.time_embed = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, 4 * width))
+        self.label_embed = nn.Embedding(classes, 4 * width) if classes else None
         self.image_proj = Conv(dims, inputs, width)
         self.down_blocks = nn.ModuleList()
         self.downsamples = nn.ModuleList()
@@ -35,10 +52,10 @@ class UNet(nn.Module):
                 skips.append(channels)
             self.down_blocks.append(nn.ModuleList())
             for _ in range(blocks):
-                self.down_blocks[-1].append(Block(dims, channels, width * multiplier, 4 * width, groups))
+                self.down_blocks[-1].append(block(channels, width * multiplier, level in attention))
                 channels = width * multiplier
                 skips.append(channels)
-        self.middle = nn.ModuleList(Block(dims, channels, channels, 4 * width, groups) for _ in range(2))
+        self.middle = nn.ModuleList(block(channels, channels, attends) for attends in (bool(attention), False))
         self.upsamples = nn.ModuleList()
         self.up_blocks = nn.ModuleList()
         for level, multiplier in enumerate(reversed(multipliers)):
@@ -46,7 +63,8 @@ class UNet(nn.Module):
                 self.upsamples.append(Conv(dims, channels, channels, size=4, stride=2, up=True))
             self.up_blocks.append(nn.ModuleList())
             for _ in range(blocks + 1):
-                self.up_blocks[-1].append(Block(dims, channels + skips.pop(), width * multiplier, 4 * width, groups))
+                attends = len(multipliers) - 1 - level in attention
+                self.up_blocks[-1].append(block(channels + skips.pop(), width * multiplier, attends))
                 channels = width * multiplier
         self.final_norm = Norm(groups, channels)
         self.final_conv = Conv(dims, channels, outputs, zero=True)
@@ -74,6 +92,9 @@ class UNet(nn.Module):
         blocks = [(part, volume) for part, volume in parts if isinstance(part, Block)]
         inputs = [block.norm1.num_channels * volume for block, volume in blocks]
         inner = sum(block.norm2.num_channels * volume for block, volume in blocks)
+        attending = [(part.norm.num_channels, volume) for part, volume in parts if isinstance(part, Attention)]
+        flops += sum(4 * channels * volume**2 for channels, volume in attending)
+        inner += sum(3 * channels * volume for channels, volume in attending)
         # A norm, its GELU and the convolution each keep their input. The widest block's backward pass adds to that.
         passing = 5 * max(inputs) + 4 * self.width * volumes[0]
         kept = {
@@ -83,11 +104,13 @@ class UNet(nn.Module):
         }
         return flops, {kind: values + passing for kind, values in kept.items()}
 
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor, label: Tensor | None = None) -> Tensor:
         device = x.device.type
         # Sixteen bits would round away small perturbations of the input before any filter has seen them.
         with torch.autocast(device, enabled=False):
             embedding = self.time_embed(sinusoids(condition, self.width))
+            if self.label_embed:
+                embedding = embedding + self.label_embed(label)
             h = self.image_proj(x.contiguous(memory_format=self.layout))
         if torch.is_autocast_enabled(device):
             h = h.to(torch.get_autocast_dtype(device))

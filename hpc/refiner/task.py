@@ -12,7 +12,7 @@ from datastore.physics.navier_stokes import SOLVER_BYTES_PER_POINT
 from datastore.physics.spectral import energy_spectrum
 from hpc.engine import card
 from hpc.engine.randomness import generator, shuffled
-from hpc.engine.task import Batch, Cost, Setup, Weights
+from hpc.engine.task import Batch, Cost, Setup, Task
 from hpc.refiner.config import Config
 from hpc.refiner.model import Context, Refiner
 from hpc.refiner.prior import FINER, fit_viscosity
@@ -26,7 +26,7 @@ def _spread(values: np.ndarray, most: int) -> list[int]:
     return values[np.unique(np.linspace(0, len(values) - 1, min(most, len(values))).round().astype(int))].tolist()
 
 
-class RefinerTask:
+class RefinerTask(Task):
     best: str | None = "mse"
 
     def __init__(self, recipe: Config, store: Store) -> None:
@@ -113,9 +113,6 @@ class RefinerTask:
             if self.symmetries:
                 mean[:, self._velocity] = mean[:, self._velocity].mean(1, keepdim=True)
             buffer.copy_(mean.sqrt().clamp_min(1e-4).view_as(buffer))
-
-    def remap(self, weights: Weights) -> Weights:
-        return weights
 
     def cost(self, model: Refiner, itemsize: int) -> Cost:
         flops, values = model.net.cost(self.crop)

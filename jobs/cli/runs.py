@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -105,23 +106,28 @@ def _load(trained: Any) -> Any:
     return trained.model(local_rank=launch.placement().local_rank)
 
 
-def run_evaluation(params: dict[str, Any]) -> None:
+def _shared_work(params: dict[str, Any], make: Callable[[dict[str, Any]], Any]) -> tuple[Any, dict[str, Any] | None]:
+    """Does this process's part of an evaluation or a sampling. Gives it, and its whole result if there is one yet."""
     from datastore.progress import Progress
 
     stop, part = launch.stop_flag(params["time_limit"]), _my_part(params["part"])
-    evaluation = evaluation_from(params)
-    nproc = 1 if launch.spawned() else params["nproc"]
-    if not fan_out(nproc):
+    work = make(params)
+    if not fan_out(params["nproc"]):
         with Progress("items", launch.rank_and_size()[0] == 0) as progress:
-            evaluation.run(*part, lambda: _load(evaluation.trained), stop, progress)
-    result, path = evaluation.merge(), str(evaluation.path)
+            work.run(part, lambda: _load(work.trained), stop, progress)
+    if (result := work.merge()) is None:
+        left = len(work.parts.missing())
+        text = f"This part is done; {left} of {len(work.parts.files)} items are left to other parts."
+        partial = {"path": str(work.path), "complete": False, "missing": left}
+        emit(partial, params["as_json"], text, launch.rank_and_size()[1] == 1)
+    return work, result
+
+
+def run_evaluation(params: dict[str, Any]) -> None:
+    evaluation, result = _shared_work(params, evaluation_from)
     if result is None:
-        left = len(evaluation.missing())
-        text = f"This part is done; {left} of {evaluation.header['items']} items are left to other parts."
-        emit(
-            {"path": path, "complete": False, "missing": left}, params["as_json"], text, launch.rank_and_size()[1] == 1
-        )
         return
+    path = str(evaluation.path)
     result = {key: value for key, value in result.items() if key != "details"} | {"path": path, "complete": True}
     split = (
         f"{result['split']} ({result['split_origin']})"
@@ -147,6 +153,33 @@ def evaluate(
 ) -> None:
     """Score a run beside its baselines. An interrupted evaluation continues."""
     run_evaluation(dict(locals()))
+
+
+def sampling_from(params: dict[str, Any]) -> Any:
+    """The sampling that the arguments of `sample` describe."""
+    from hpc.sampling import Sampling
+    from jobs.recipes import parse_overrides
+
+    overrides = parse_overrides(params["overrides"] or [])
+    return Sampling(params["run"], params["count"], Path(params["out"]), overrides, params["overwrite"])
+
+
+@app.command()
+def sample(
+    run: RunReference,
+    out: Annotated[Path, Option(metavar="PATH", help="A .png for a grid or a scatter; any other name for a store.")],
+    overrides: Overrides = None,
+    count: Annotated[int, Option("--count", "-n", min=1, max=10_000_000)] = 64,
+    part: Part = None,
+    nproc: Nproc = 1,
+    time_limit: TimeLimit = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Draw samples; the same ones on any number of ranks. Interrupted sampling continues."""
+    _, result = _shared_work(dict(locals()), sampling_from)
+    if result:
+        emit({"path": str(out), "complete": True} | result, as_json, shown=not launch.spawned())
 
 
 def forecast_from(params: dict[str, Any]) -> Any:

@@ -102,11 +102,15 @@ def _check_scoring(command: Command, ranks: int, ready: bool, upstream: Upstream
     from hpc.trained import with_inference_settings
 
     if ready:
-        (runs.forecast_from if command.name == "forecast" else runs.evaluation_from)(command.params)
+        {"forecast": runs.forecast_from, "sample": runs.sampling_from}.get(command.name, runs.evaluation_from)(
+            command.params
+        )
     elif recipe := upstream.made.get(command.paths(["run"])[0]):
-        with_inference_settings(
+        recipe = with_inference_settings(
             recipe.model_dump(), recipes.parse_overrides(command.params["overrides"] or [])
-        ).check_files()
+        )
+        if command.name == "evaluate":
+            recipe.check_files()
 
 
 def _check_convert(command: Command, ranks: int, ready: bool, upstream: Upstream) -> None:
@@ -150,6 +154,7 @@ class Kind:
 KINDS = {
     "train": Kind(("store", "init"), ("out",), _check_train, ranks=True, gpu=True),
     "evaluate": Kind(("run", "store"), (), _check_scoring, ranks=True, gpu=True),
+    "sample": Kind(("run",), ("out",), _check_scoring, ranks=True, gpu=True),
     "forecast": Kind(("run", "store"), ("out",), _check_scoring, gpu=True),
     "import": Kind(("checkpoint", "stats", "store"), ("out",)),
     "report": Kind(("folders",)),

@@ -153,7 +153,13 @@ def _at_point(words: list[str], point: dict[str, str], variables: dict[str, Any]
         )
     for key in command.kind.makes:
         if unnamed := [f"{k}={quote(value, '')}" for k, value in point.items() if k not in named]:
-            command = command.with_params(**{key: Path(command.params[key], ",".join(unnamed))})
+            path = Path(command.params[key])
+            own = (
+                path.with_stem(f"{path.stem},{','.join(unnamed)}")
+                if path.suffix == ".png"
+                else path / ",".join(unnamed)
+            )
+            command = command.with_params(**{key: own})
     return command
 
 

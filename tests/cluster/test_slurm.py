@@ -87,6 +87,15 @@ def test_two_nodes_of_two_tasks_agree_with_one_process(training, serial, tmp_pat
     assert_agree(tmp_path / "run", serial)
 
 
+@pytest.mark.parametrize("backend", ["ddp", "deepspeed"])
+def test_vtvfm_agrees_on_two_nodes_of_two_tasks(pictures, tmp_path, backend):
+    command = ("train", "vtvfm/smoke", "--store", pictures, *EXACT, "objective.preset=full", "train.batch=10")
+    submit(tmp_path / "job", *FOUR, "--", *command, "--out", tmp_path / "run", f"engine.backend={backend}")
+    cli(*command, "--out", tmp_path / "serial")
+    cli("status", tmp_path / "job", "--wait")
+    assert_agree(tmp_path / "run", tmp_path / "serial")
+
+
 def test_plain_srun_and_bare_sbatch(training, serial, tmp_path):
     cli(*training, "--out", tmp_path / "srun", program=["srun", "-N2", "-n2", *EDDYLINE])
     assert_agree(tmp_path / "srun", serial)

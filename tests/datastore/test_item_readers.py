@@ -1,5 +1,4 @@
 import csv
-import json
 import os
 import pickle
 import tarfile
@@ -14,15 +13,7 @@ from PIL import Image
 from datastore import InputError
 from datastore.plot import draw
 from datastore.readers.cifar import CLASSES
-from tests.support import convert, public
-
-
-def real_cifar():
-    pixels = np.concatenate(
-        [np.asarray(Image.open(public(f"cifar10/cifar10_batch_{i}.png")).convert("RGB")) for i in range(4)]
-    )
-    labels = np.array(json.loads(public("cifar10/labels.json").read_text()))
-    return pixels.reshape(-1, 32, 32, 3).transpose(0, 3, 1, 2), labels
+from tests.support import convert, public, real_cifar
 
 
 def python2_pickle(pixels, labels):

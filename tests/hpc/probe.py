@@ -13,7 +13,7 @@ from hpc import methods
 from hpc.engine.config import Recipe
 from hpc.engine.method import Method
 from hpc.engine.randomness import per_slot, shuffled
-from hpc.engine.task import Cost
+from hpc.engine.task import Cost, Task
 
 SAMPLES = 37
 
@@ -48,7 +48,7 @@ class Config(Recipe):
         return SAMPLES
 
 
-class Probe:
+class Probe(Task):
     best = "error"
 
     def __init__(self, recipe, store):
@@ -66,9 +66,6 @@ class Probe:
             nn.Linear(width, width),
         ]
         return nn.Sequential(nn.Linear(5, width), *middle, nn.Tanh(), nn.Linear(width, 1))
-
-    def remap(self, weights):
-        return weights
 
     def cost(self, model, itemsize):
         return Cost(1e3, {"none": 1e3})

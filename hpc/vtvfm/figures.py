@@ -1,0 +1,79 @@
+"""Pictures of samples and their spectra."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from PIL import Image, PngImagePlugin
+
+from datastore.durable import replacing
+from datastore.plot import tile
+
+
+def _grid(samples: np.ndarray, limit: float | None = None) -> np.ndarray:
+    """Images as they are, and fields on a diverging scale with a gap between them: (y, x, 3) of uint8."""
+    columns = max(8, round(len(samples) ** 0.5))
+    if samples.dtype == np.uint8:
+        return tile(samples if samples.shape[1] == 3 else samples[:, [0, 0, 0]], columns)
+    scaled = samples[:, :1] / (limit or np.abs(samples).max() or 1) / 2 + 0.5
+    spaced = np.pad(scaled, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
+    return colormaps["RdBu_r"].with_extremes(bad="white")(tile(spaced, columns)[..., 0], bytes=True)[..., :3]
+
+
+def _scatter(axes: Any, points: np.ndarray) -> None:
+    if points.shape[1] == 1:
+        axes.hist(points[:, 0], 60)
+    else:
+        axes.scatter(points[:, 0], points[:, 1], s=2, linewidths=0)
+
+
+def save_picture(samples: np.ndarray, path: Path, comment: str = "", enlarged: bool = True) -> None:
+    """A scatter of points, or a grid at 1× and, if `enlarged`, at 4× beside it."""
+    if samples.ndim == 2:
+        figure = Figure((5, 5), layout="constrained")
+        _scatter(figure.subplots(), samples)
+        with replacing(path) as scratch:
+            figure.savefig(scratch, dpi=110, metadata={"Comment": comment})
+        return
+    picture, about = Image.fromarray(_grid(samples)), PngImagePlugin.PngInfo()
+    about.add_text("Comment", comment)
+    for factor in (4, 1) if enlarged else (1,):
+        with replacing(path if factor == 1 else path.with_stem(f"{path.stem}@4x")) as scratch:
+            picture.resize((factor * picture.width, factor * picture.height), Image.Resampling.NEAREST).save(
+                scratch, pnginfo=about
+            )
+
+
+def figures(result: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    details = result["details"]
+    sets = {
+        name: np.array(v, np.uint8 if details["kind"] == "images" else float) for name, v in details["samples"].items()
+    }
+    points = details["kind"] == "points"
+    columns = min(len(sets), 4 if points else 2)
+    rows = -(-len(sets) // columns)
+    figure = Figure((11, (min(4.5, 11 / columns) if points else 3.1) * rows), layout="constrained")
+    limit = max(np.abs(samples).max() for samples in sets.values())
+    for index, (name, samples) in enumerate(sets.items(), 1):
+        axes = figure.add_subplot(rows, columns, index, title=name)
+        if points:
+            _scatter(axes, samples)
+            if index > 1:
+                axes.sharex(figure.axes[0])
+                axes.sharey(figure.axes[0])
+        else:
+            axes.imshow(_grid(samples, limit), interpolation="nearest")
+            axes.set_axis_off()
+    yield "Samples", figure
+    if details["spectra"]:
+        figure = Figure((6.5, 3.8), layout="constrained")
+        axes = figure.subplots()
+        for name, power in details["spectra"].items():
+            style: Any = {"color": "black", "lw": 2, "zorder": 1} if name == "truth" else {"ls": "--"}
+            axes.loglog(np.arange(len(power)) + 1, power, label=name, **style)
+        axes.set(xlabel="wavenumber", ylabel="power", ylim=(1e-7 * max(details["spectra"]["truth"]), None))
+        axes.legend()
+        yield "Radially averaged power spectra", figure
