@@ -7,8 +7,11 @@ from typing import Any
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def load(run: str | os.PathLike[str], device: str = "auto", precision: str = "auto") -> Any:
-    """A ready model that takes and returns physical units, from RUN, RUN:best, RUN:last, RUN:step-N or a weights file."""
+def load(run: str | os.PathLike[str], device: str | None = None, precision: str | None = None) -> Any:
+    """A ready model that takes and returns physical units.
+
+    `run` is RUN, RUN:best, RUN:last, RUN:step-N or a weights file. `precision` defaults to the run's own setting.
+    """
     from hpc.trained import Trained
 
     return Trained(os.fspath(run)).model(device, precision)

@@ -11,14 +11,14 @@ from datastore.readers.snapshots import load_torch
 from hpc.engine import card
 from hpc.engine.run import FORMAT_VERSION, Run
 from hpc.engine.weights import load_strictly, read_weights, write_weights
-from hpc.methods import METHODS, method, parse_recipe
+from hpc.methods import offering, parse_recipe
 
 
 def import_checkpoint(path: Path, out: Path, store: Store | None, stats: Path | None) -> dict[str, Any]:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Choose a new --out.")
     checkpoint = load_torch(path)
-    importers = [entry for entry in map(method, METHODS) if "importer" in entry.parts]
+    importers = offering("importer")
     for entry in importers:
         if found := entry["importer"](checkpoint, store, stats):
             break

@@ -34,6 +34,16 @@ def turbulence(simulate):
 
 
 @pytest.fixture(scope="session")
+def wake(simulate):
+    """Four PIV-like runs of five windows; the last two are the test split."""
+    store = simulate("wake", re=[6300, 10125], aoa=[10, 20], frames=100)
+    store.set_splits(
+        {"train": store.trajectories[:1], "val": store.trajectories[1:2], "test": store.trajectories[2:]}, "by run"
+    )
+    return store.path
+
+
+@pytest.fixture(scope="session")
 def pictures(tmp_path_factory):
     """Random 8×8 images in a dark and a light class."""
     from tests.support import convert

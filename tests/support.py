@@ -25,6 +25,7 @@ BIN = Path(sys.executable).parent
 EDDYLINE = [str(BIN / "eddyline")]
 #: Plain SGD in float32 shows a wrongly scaled gradient, which Adam and clipping would hide.
 EXACT = ["engine.precision=fp32", "engine.device=cpu", "train.optimizer=sgd", "train.clip=0", "train.lr=0.002"]
+SMALL_FNO = ["model.width=4", "model.modes=[2,3,4]", "model.hidden=8"]
 
 
 def public(name):

@@ -19,6 +19,7 @@ _FLOWS = {
     "ns2d": "plane:Vorticity",
     "ks2d": "plane:KuramotoSivashinsky",
     "points": "shapes:Points",
+    "wake": "wake:Wake",
 }
 
 

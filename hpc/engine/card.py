@@ -16,12 +16,14 @@ def describe(store: Store) -> dict[str, Any]:
 
 def check_store(data: dict[str, Any], store: Store, insist: bool) -> None:
     """Refuses a store whose channels, spacing or time step differ from those of training."""
-    if len(data["channels"]) != len(store.channels) or data["kind"] != store.kind:
+    # A model that picks its channels by name does not mind others beside them.
+    channels = [name for name in data["channels"] if name in store.channels] if data.get("by_name") else store.channels
+    if len(data["channels"]) != len(channels) or data["kind"] != store.kind:
         raise InputError(
             f"{store.path} holds {store.kind} with channels {store.channels}, but the model takes "
             f"{data['kind']} with channels {data['channels']}"
         )
-    differences = [f"channels {store.channels}, not {data['channels']}"] * (store.channels != data["channels"])
+    differences = [f"channels {store.channels}, not {data['channels']}"] * (channels != data["channels"])
     for key, name in (("spacing", "spacing"), ("dt", "time step")):
         ours, theirs = data[key], store.attrs[key]
         if ours is not None and theirs is not None and not np.allclose(ours, theirs, rtol=1e-3, atol=0):
@@ -33,10 +35,10 @@ def check_store(data: dict[str, Any], store: Store, insist: bool) -> None:
         )
 
 
-def with_training_frames(seen: dict[str, Any], store: Store) -> dict[str, Any]:
+def with_training_frames(seen: dict[str, Any], store: Store, split: str) -> dict[str, Any]:
     """`seen` maps a store's content digest to the [start, stop) spans that the weights have been trained on."""
     content = store.attrs["content"]
-    frames = starts([*store.split("train"), *(range(*span) for span in seen.get(content, []))], 1)
+    frames = starts([*store.split(split), *(range(*span) for span in seen.get(content, []))], 1)
     runs = np.split(frames, np.flatnonzero(np.diff(frames) > 1) + 1)
     return seen | {content: [[int(run[0]), int(run[-1]) + 1] for run in runs]}
 

@@ -101,6 +101,9 @@ class Recipe(Settings):
     def samples(self, store: Store) -> int:
         """The number of training samples in an epoch. Raises InputError if the store does not suit the recipe."""
 
+    def training_split(self) -> str:
+        return "train"
+
     def check_files(self) -> None:
         """Raises InputError if evaluation would need a file that is not there."""
 

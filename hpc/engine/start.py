@@ -83,7 +83,7 @@ def train(request: Request, make_task: Callable[..., Task], placement: Placement
         if ranks.leader:
             data = card.describe(request.store) | task.facts
             about = {"eddyline_format": FORMAT_VERSION, "recipe": recipe.model_dump(), "data": data}
-            about["seen"] = card.with_training_frames(seen, request.store)
+            about["seen"] = card.with_training_frames(seen, request.store, recipe.training_split())
             loop.journal = stack.enter_context(
                 closing(Journal(request, state.step, cost.flops, ranks.device, progress))
             )

@@ -145,9 +145,10 @@ class Block(nn.Module):
             h = recomputed(lambda x: self.conv1(self.norm1(x)), recompute == "norms", x)
             h = h.add_(self.cond_emb(embedding).view(*h.shape[:2], *[1] * (x.ndim - 2)))
             h = recomputed(lambda h: self.conv2(self.dropout(self.norm2(h))), recompute == "norms", h)
-            return self.attention(h.add_(self.shortcut(x)))
+            return h.add_(self.shortcut(x))
 
-        return recomputed(block, recompute == "blocks", x, embedding)
+        # Attention is never recomputed: a caller's choice of its kernel would not hold in the backward pass.
+        return self.attention(recomputed(block, recompute == "blocks", x, embedding))
 
 
 def sinusoids(position: Tensor, width: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpc.nets.blocks import Attention, Block, Conv, Norm, Recompute, layout, recomputed, sinusoids
+from .blocks import Attention, Block, Conv, Norm, Recompute, layout, recomputed, sinusoids
 
 
 class UNet(nn.Module):
@@ -112,8 +112,7 @@ class UNet(nn.Module):
             if self.label_embed:
                 embedding = embedding + self.label_embed(label)
             h = self.image_proj(x.contiguous(memory_format=self.layout))
-        if torch.is_autocast_enabled(device):
-            h = h.to(torch.get_autocast_dtype(device))
+        h = h.to((embedding[:1, :1] @ embedding[:1, :1]).dtype)  # autocast's type, in any version of torch
         skips = [h]
         for level, blocks in enumerate(self.down_blocks):
             if level:

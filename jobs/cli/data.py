@@ -99,7 +99,7 @@ def convert(
 
 @app.command()
 def simulate(
-    flow: Annotated[str, Argument(metavar="fit|tgv|ns2d|ks2d|points")],
+    flow: Annotated[str, Argument(metavar="fit|tgv|ns2d|ks2d|points|wake")],
     store: StorePath,
     overrides: Overrides = None,
     overwrite: Overwrite = False,

@@ -1,6 +1,7 @@
 """The commands that make and use runs."""
 
 import itertools
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -86,8 +87,10 @@ def evaluation_from(params: dict[str, Any]) -> Any:
     from jobs.recipes import parse_overrides
 
     overrides = [*(params["overrides"] or []), *([f"rounds={params['rounds']}"] if params.get("rounds") else [])]
+    overrides += [f"trajectories={json.dumps(list(params['trajectories']))}"] if params.get("trajectories") else []
+    split = params["split"] or ("all" if params.get("trajectories") else None)
     store, out = (params[key] and Path(params[key]) for key in ("store", "out"))
-    return Evaluation(params["run"], store, params["split"], parse_overrides(overrides), params["allow_mismatch"], out)
+    return Evaluation(params["run"], store, split, parse_overrides(overrides), params["allow_mismatch"], out)
 
 
 def _my_part(part: str | None) -> tuple[int, int]:
@@ -153,6 +156,50 @@ def evaluate(
 ) -> None:
     """Score a run beside its baselines. An interrupted evaluation continues."""
     run_evaluation(dict(locals()))
+
+
+@app.command()
+def replay(
+    run: RunReference,
+    overrides: Overrides = None,
+    store: OtherStore = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="[default: RUN/evaluations]")] = None,
+    split: Annotated[str | None, Option(help="train, val, test or all. [default: test]")] = None,
+    trajectories: Annotated[
+        list[str] | None, Option(help="Such as re=12675,21600 or index=3; may be repeated.")
+    ] = None,
+    part: Part = None,
+    nproc: Nproc = 1,
+    time_limit: TimeLimit = None,
+    allow_mismatch: AllowMismatch = False,
+    as_json: Json = False,
+) -> None:
+    """Stream whole trajectories through a forecaster and its adapter, and score it beside trivial baselines."""
+    run_evaluation(dict(locals()))
+
+
+@app.command()
+def score(predictions: Path, targets: Path, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Give RealPDE's official scores of any forecast: .npz files of (window, time, y, x, channel)."""
+    from hpc.methods import offering
+    from jobs.recipes import parse_overrides
+
+    emit(offering("scorer")[0]["scorer"](predictions, targets, parse_overrides(overrides or [])), as_json)
+
+
+@app.command()
+def export(
+    run: RunReference,
+    submission: Annotated[Path, Option(metavar="DIR", help="A new folder for a RealPDE submission.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Write a forecaster and its adapter as a folder that needs nothing of Eddyline."""
+    from hpc.trained import Trained
+    from jobs.recipes import parse_overrides
+
+    trained = Trained(run, parse_overrides(overrides or []))
+    emit(trained.method["exporter"](trained, submission), as_json)
 
 
 def sampling_from(params: dict[str, Any]) -> Any:

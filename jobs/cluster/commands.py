@@ -154,6 +154,8 @@ class Kind:
 KINDS = {
     "train": Kind(("store", "init"), ("out",), _check_train, ranks=True, gpu=True),
     "evaluate": Kind(("run", "store"), (), _check_scoring, ranks=True, gpu=True),
+    "replay": Kind(("run", "store"), (), _check_scoring, ranks=True, gpu=True),
+    "export": Kind(("run",), ("submission",)),
     "sample": Kind(("run",), ("out",), _check_scoring, ranks=True, gpu=True),
     "forecast": Kind(("run", "store"), ("out",), _check_scoring, gpu=True),
     "import": Kind(("checkpoint", "stats", "store"), ("out",)),

@@ -1,5 +1,10 @@
 """The default refiner against the paper's recipe at a reduced size, on under-resolved simulated turbulence."""
 
+from pathlib import Path
+
+import numpy as np
+
+from datastore.durable import read_json
 from tests.bench.measure import experiment
 from tests.bench.study import on_each_core, result, simulated, trained, workplace
 
@@ -62,3 +67,51 @@ def refiner_ingredients(scratch):
             show("  the same weights at K = 0", errors(without))
     for baseline in ("solver", "persistence"):
         show(baseline, errors(scored[0], baseline))
+
+
+#: Steps that take about five minutes of one core, with the learning rates that `refiner_ingredients` favours.
+CONTENDERS = {"default": (*DEFAULT, "train.steps=420"), "paper": (*PAPER, "train.lr=1e-3", "train.steps=680")}
+
+
+def drift(evaluation):
+    """The worst energy error of any frame, and the worst factor in any round's spectrum up to 2/3 of the top shell."""
+    curves = read_json(Path(evaluation["path"]))["details"]["curves"]
+    energy, spectrum = (
+        np.array([[r[key] for r in curves[name]] for name in ("model", "truth")], float)
+        for key in ("energy", "spectrum")
+    )
+    factors = (spectrum[0, :, 1] / spectrum[1, :, 1])[:, : 2 * spectrum.shape[-1] // 3]
+    return f"energy within {np.abs(energy[0] / energy[1] - 1).max():.1%}, spectrum within ×{np.exp(np.abs(np.log(factors)).max()):.2f}"
+
+
+@experiment
+def refiner_comparison(scratch):
+    """RMSE in rounds 1 to 3 at equal processor time. FIT is scored on a fresh simulation, TGV on its held-out end."""
+    folder = workplace(scratch)
+    stores = {flow: simulated(folder / f"{flow}.zarr", flow, *settings) for flow, settings in UNDER_RESOLVED.items()}
+    fresh = simulated(folder / "fresh.zarr", "fit", *UNDER_RESOLVED["fit"], "seed=1", "frames=130")
+    scoring = {"fit": ("--store", fresh, "--split", "all", "stride=25"), "tgv": ("--split", "test")}
+    cases = [(flow, name, seed) for seed in (0, 1) for flow in stores for name in CONTENDERS]
+
+    def one(case):
+        flow, name, seed = case
+        recipe, *overrides = CONTENDERS.get(name, (*DEFAULT, "train.steps=30", "train.warmup=5"))
+        run = folder / f"{flow}-{name}-{seed}"
+        seconds = trained(run, recipe, stores[flow], *REDUCED, *overrides, f"seed={seed}", "train.validate_every=0")
+        scored = {"": result("evaluate", run, *scoring[flow])}
+        if name == "paper":
+            scored["  the same weights at K = 0"] = result("evaluate", run, *scoring[flow], "levels=0")
+        long = (flow, name) == ("fit", "default") and result(
+            "evaluate", run, *scoring[flow], "stride=100", "--rounds", 20
+        )
+        return seconds, scored, long
+
+    for (flow, name, seed), (seconds, scored, long) in on_each_core(
+        one, cases + [(flow, "short default", 0) for flow in stores]
+    ):
+        for label, evaluation in scored.items():
+            show(label or f"{flow}, {name}, seed {seed}", errors(evaluation), "" if label else f"{seconds:.0f} s")
+        for baseline in ("solver", "persistence") if name == "default" and not seed else ():
+            show(f"  {baseline}", errors(scored[""], baseline))
+        if long:
+            show(f"  over 100 frames: {drift(long)}", [])

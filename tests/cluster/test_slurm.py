@@ -201,6 +201,29 @@ def test_an_array_equals_a_serial_run_and_a_killed_element_is_rerun_alone(serial
     assert [row["values"] for row in cli_json("collect", job)["rows"]] == [row["values"] for row in expected]
 
 
+def test_a_replay_array_equals_a_serial_replay(wake, tmp_path):
+    cli("train", "streaming/smoke", "--store", wake, "--out", tmp_path / "run", "train.steps=3")
+    submit(
+        tmp_path / "job",
+        "--array",
+        3,
+        "--wait",
+        "--",
+        "replay",
+        tmp_path / "run",
+        "--split",
+        "all",
+        "--out",
+        tmp_path / "parts",
+    )
+    serial, collected = (
+        cli_json("replay", tmp_path / "run", "--split", "all")["rows"],
+        cli_json("collect", tmp_path / "job")["rows"],
+    )
+    for ours, theirs in zip(collected, serial, strict=True):
+        assert ours["values"] | {"time": 0, "final": 0} == theirs["values"] | {"time": 0, "final": 0}
+
+
 def test_conversion_over_both_nodes(turbulence, tmp_path):
     source = save_cubes(tmp_path / "in", datastore.open(turbulence).read())
     submit(tmp_path / "job", *FOUR, "--wait", "--", "data", "convert", source, tmp_path / "s", "--shard-mb", 0.05)

@@ -1,0 +1,152 @@
+"""VTV-FM's speed against its plain form, and its quality at sizes that a CPU can train."""
+
+import time
+
+import numpy as np
+import ot
+import torch
+
+import datastore
+import hpc
+from datastore import writer
+from datastore.computed import Computed
+from datastore.readers.cifar import CLASSES
+from datastore.readers.images import image_layout
+from hpc.engine.run import read_lines
+from hpc.nets.mlp import MLP
+from hpc.vtvfm import pairing, samplers, scores
+from tests.bench.measure import benchmark, experiment, interleaved, ratio, row
+from tests.bench.study import on_each_core, result, simulated, trained, workplace
+from tests.bench.training import Tuned
+from tests.reference import vtvfm as plain
+from tests.support import public, real_cifar
+
+SHAPES = ["moons", "swissroll", "checkerboard", "lines", "tree", "star"]
+
+
+def cifar_store(path):
+    images, labels = real_cifar()
+    layout = image_layout("cifar10", (32, 32), labels, CLASSES, {"train": 3500, "test": 500})
+    writer.write(Computed("CIFAR-10", layout, lambda: iter(images)), path)
+    return datastore.open(path)
+
+
+@benchmark
+def vtvfm(scratch):
+    store = cifar_store(scratch / "cifar")
+    images = store.read(0, 256).reshape(256, -1) / np.float32(127.5) - 1
+    sources = np.random.default_rng(0).standard_normal(images.shape, np.float32) * 2**0.5
+    uniform, epsilon = np.full(256, 1 / 256), 0.3 * pairing.centred_costs(sources, images).std()
+
+    def theirs():
+        costs = ot.dist(sources, images).astype(np.float64)
+        return ot.sinkhorn(uniform, uniform, costs, epsilon, "sinkhorn_log", stopThr=pairing.TOLERANCE / 16)
+
+    assert pairing.marginal_error(theirs()) <= pairing.TOLERANCE
+    times = interleaved(lambda: pairing.partners(sources, images, "sinkhorn", 0.3, uniform), theirs, repeats=9)
+    ratio("pairing 256 CIFAR images, against POT's log-domain Sinkhorn", *times, least=3)
+    tuned = Tuned("vtvfm/cifar10", store, "train.batch=16")
+    model = tuned.task.build().to(tuned.device, memory_format=torch.contiguous_format)
+    model.net.layout = torch.contiguous_format
+    optimizer, batch = (
+        torch.optim.Adam(model.parameters()),
+        {k: v.to(tuned.device) for k, v in tuned.task.batch(0, range(16)).items()},
+    )
+
+    def plain_step():
+        sum(plain.losses(model, batch, 1, 0.02).values()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    ratio("paper-size CIFAR step, `full` objective, batch 16", *interleaved(tuned.step, plain_step, repeats=1), least=2)
+
+
+def compare_samplers(name, run, count):
+    """End-point errors against a 600-step solution, in float32."""
+    model = hpc.load(run, precision="fp32")
+    x, v = torch.randn(2, count, *model.shape, generator=torch.Generator().manual_seed(0))
+
+    def end(sampler, steps):
+        return sampler(lambda x, v, t: model(x, v, x.new_full((len(x),), t)), x, v, 1, steps)
+
+    exact = end(samplers.multistep, 600)
+    ours, theirs = ((end(s, 100) - exact).flatten(1).norm(dim=1).mean() for s in (samplers.multistep, samplers.verlet))
+    row(
+        f"{name}: error of multistep (100 calls) over Verlet's (200)",
+        ours / theirs,
+        "",
+        most=1,
+        detail=f"{ours:.2g} against {theirs:.2g}",
+    )
+
+
+def yardstick(store, run):
+    """First-order flow matching with the same network and steps: (W2 at the same calls, seconds of training)."""
+    model, points, random = hpc.load(run), store.read(), np.random.default_rng(0)
+    (mean, std), jitter, network = store.statistics(), model.recipe.jitter(store), model.recipe.model
+
+    def truth(split, count):
+        return points[random.choice(store.windows(split, 1), count)] + jitter * std * random.standard_normal(
+            (count, 2), np.float32
+        )
+
+    torch.manual_seed(0)
+    began = time.thread_time()
+    net = plain.train_first_order(
+        MLP(2, 2, network.width, network.depth, network.features),
+        (truth("train", 200_000) - mean) / std,
+        model.recipe.train,
+    )
+    seconds = time.thread_time() - began
+    draws = [
+        plain.sample_first_order(net, torch.randn(2000, 2), model.recipe.evaluate.steps).numpy() * std + mean
+        for _ in range(10)
+    ]
+    return np.mean(
+        [scores.wasserstein(draw, truth(model.recipe.default_split(store), 2000)) for draw in draws]
+    ), seconds
+
+
+@experiment
+def vtvfm_2d(scratch):
+    folder = workplace(scratch)
+    torch.set_num_threads(1)
+    result("data", "convert", public("datasaurus/DatasaurusDozen-Long.tsv"), folder / "dino.zarr", "--dataset", "dino")
+
+    def one(shape):
+        store = simulated(folder / f"{shape}.zarr", "points", f"shape={shape}")
+        seconds = trained(folder / shape, "vtvfm/toy", store)
+        return seconds, result("evaluate", folder / shape)["rows"], yardstick(datastore.open(store), folder / shape)
+
+    for shape, (seconds, (ours, floor), first) in on_each_core(one, ["dino", *SHAPES]):
+        detail = f"W2 {ours['values']['w2']:.3f} in {seconds:.0f} s; floor {floor['values']['w2']:.3f}; first order {first[0]:.3f} in {first[1]:.0f} s"
+        row(f"{shape}: W2 over its floor", ours["values"]["w2_over_floor"], "", most=1.3, detail=detail)
+    compare_samplers("moons", folder / "moons", 2000)
+
+
+@experiment
+def vtvfm_fields(scratch):
+    folder = workplace(scratch)
+
+    def one(name):
+        store = (
+            cifar_store(folder / "cifar.zarr").path
+            if name == "cifar"
+            else simulated(folder / f"{name}.zarr", name, "n=32")
+        )
+        seconds = trained(folder / name, "vtvfm/cifar10-cpu" if name == "cifar" else "vtvfm/pde-cpu", store)
+        return seconds, [entry["values"] for entry in result("evaluate", folder / name)["rows"]]
+
+    for name, (seconds, (ours, floor, noise)) in on_each_core(one, ["cifar", "ns2d", "ks2d"]):
+        losses = [list(entry.values())[-1] for entry in read_lines(folder / name / "validation.jsonl")]
+        detail = f"{seconds:.0f} s; held-out loss {losses[0]:.3f} -> {losses[-1]:.3f}"
+        row(
+            f"{name}: PSD log-L2 over white noise's",
+            ours["psd_log_l2"] / noise["psd_log_l2"],
+            "",
+            most=0.25,
+            detail=detail,
+        )
+        for key in floor:
+            row(f"  {key}", ours[key], "", detail=f"truth against truth {floor[key]:.3g}; white noise {noise[key]:.3g}")
+    compare_samplers("ns2d", folder / "ns2d", 4)
