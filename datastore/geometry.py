@@ -30,7 +30,7 @@ def _repeats(layers: Sequence[np.ndarray]) -> tuple[int | None, bool]:
 
 
 def measure_periods(fields: Sequence[np.ndarray], shape: Sequence[int]) -> tuple[list[int | None], list[bool]]:
-    """For each axis of some fields on the grid `shape`: its period in points or None, and whether the data could tell."""
+    """For each axis of fields on a grid: its period in points or None, and whether the data could tell."""
     found: list[int | None] = []
     certain = []
     for axis, n in enumerate(shape):

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -53,7 +54,8 @@ class Progress:
         if not self._enabled:
             return
         if shown:
-            print(text, file=sys.stderr, flush=True)
+            with suppress(OSError):  # a closed terminal or pipe must not end the work
+                print(text, file=sys.stderr, flush=True)
         if self._log:
             with self._log.open("a", encoding="utf-8") as file:
                 file.write(f"{time.strftime('%F %T')}  {text}\n")

@@ -27,6 +27,11 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def details_file(result: Path) -> Path:
+    """What the figures need is kept apart, so that a thousand results can be gathered quickly."""
+    return result.parent / "details" / result.name
+
+
 class Evaluation:
     def __init__(
         self,
@@ -89,6 +94,7 @@ class Evaluation:
             except FileNotFoundError:  # another part merged first, and is clearing up
                 return durable.read_json(self.path)
             rows, details = self.items.summarise(records)
-            durable.write_json(self.path, _finite(self.header | {"rows": rows, "details": details}))
+            durable.write_json(details_file(self.path), _finite(details))
+            durable.write_json(self.path, _finite(self.header | {"rows": rows}))
             self.parts.clear()
         return durable.read_json(self.path)

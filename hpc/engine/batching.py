@@ -52,9 +52,9 @@ def plan(recipe: Recipe, model: nn.Module, cost: Cost, ranks: int, device: torch
     recompute = next((kind for kind in kinds if fixed + least * cost.memory[kind] <= budget), None)
     if recompute is None:
         raise InputError(
-            f"a pass of {least} sample(s) needs about {(fixed + least * cost.memory[kinds[-1]]) / GIB:.1f} GiB, and each "
-            f"rank has {budget / GIB:.1f}. Use a smaller model.width, crop or train.micro_batch, or fewer ranks per "
-            "node; engine.memory_gb overrides the limit."
+            f"a pass of {least} sample(s) needs about {(fixed + least * cost.memory[kinds[-1]]) / GIB:.1f} GiB, and "
+            f"each rank has {budget / GIB:.1f}. Use a smaller model.width, crop or train.micro_batch, or fewer ranks "
+            "per node; engine.memory_gb overrides the limit."
         )
     fits = train.micro_batch or int((budget - fixed) / cost.memory[recompute])
     accumulation = -(-largest // min(fits, largest))

@@ -25,14 +25,23 @@ class Saver:
         self._pending: Future[None] | None = None
         self._snapshot: dict[str, Weights] = {}
 
-    def save(self, state: State, parts: dict[str, Weights]) -> None:
-        """Returns once the tensors are copied. The buffers are reused, since fresh memory costs more than the copy."""
-        self.wait()
-        for part, tensors in parts.items():
-            if part not in self._snapshot:
+    def reserve(self, parts: dict[str, Weights]) -> None:
+        """Sets aside buffers like these tensors, in the background. Touching fresh memory costs more than a copy."""
+
+        def allocate() -> None:
+            for part, tensors in parts.items():
                 self._snapshot[part] = {
                     n: torch.empty_like(t, device="cpu", pin_memory=t.is_cuda) for n, t in tensors.items()
                 }
+                for buffer in self._snapshot[part].values():
+                    buffer.numpy().fill(0)
+
+        self._pending = self._pool.submit(allocate)
+
+    def save(self, state: State, parts: dict[str, Weights]) -> None:
+        """Returns once the tensors are copied."""
+        self.wait()
+        for part, tensors in parts.items():
             for name, tensor in tensors.items():
                 self._snapshot[part][name].copy_(tensor)
         self._pending = self._pool.submit(self._write, asdict(state))

@@ -12,7 +12,7 @@ from torch import nn
 from datastore.errors import Failure, Stopped
 from datastore.progress import Progress
 from datastore.team import on_leader
-from hpc.engine.backend import Backend
+from hpc.engine.backend import Backend, moment_names, trainable
 from hpc.engine.checkpoints import Saver
 from hpc.engine.devices import autocast
 from hpc.engine.feed import Feed
@@ -22,7 +22,7 @@ from hpc.engine.request import Request
 from hpc.engine.run import State
 from hpc.engine.stepper import Stepper
 from hpc.engine.stop import Stop
-from hpc.engine.task import Task
+from hpc.engine.task import Task, Weights
 
 #: A cautious guess at a shared file system, for the time to allow a save before a deadline.
 _SAVE_BYTES_PER_SECOND = 100e6
@@ -56,6 +56,11 @@ class Loop:
     def run(self) -> None:
         state, first = self.state, self.state.step
         stopping = False
+        if self.saver:
+            keys, parameters = moment_names(self._train), trainable(self.model)
+            self.saver.reserve(
+                self._parts({f"{name}/{key}": p.detach() for name, p in parameters.items() for key in keys})
+            )
         if self._validation_due():  # it was interrupted last time
             stopping = not self._validate()
             self._save()
@@ -91,7 +96,7 @@ class Loop:
         ):
             raise Failure(
                 f"{outcome.fault} is not finite at step {state.step}, and no step has been sound since step "
-                f"{state.step - state.skips}. None of them reached the weights. Lower train.lr or raise engine.precision."
+                f"{state.step - state.skips}. None reached the weights. Lower train.lr or raise engine.precision."
             )
         return outcome.flags[0], outcome.flags[1] or state.step % self._train.checkpoint_every == 0
 
@@ -138,11 +143,13 @@ class Loop:
         for average, current in zip(self.ema.buffers(), self.model.buffers(), strict=True):
             average.copy_(current)
 
+    def _parts(self, moments: Weights) -> dict[str, Weights]:
+        parts = {"model": self.model.state_dict(), "optimizer": moments}
+        return parts if self.ema is self.model else parts | {"ema": self.ema.state_dict()}
+
     def _save(self) -> None:
         self._share_buffers()
-        parts = {"model": self.model.state_dict(), "optimizer": self.backend.moments()}
-        if self.ema is not self.model:
-            parts["ema"] = self.ema.state_dict()
+        parts = self._parts(self.backend.moments())
         if self.saver:
             self.saver.save(self.state, parts)
         self._saved_at = time.monotonic()

@@ -52,10 +52,10 @@ def begin(request: Request, state: State, say: Callable[[str], None]) -> None:
     if state.step:
         record["init"], before = run.record["init"], run.record["steps"]
         if before != request.total and state.step < request.total:
-            old = train.lr_at(min(state.step, before - 1), before)
+            old, new = train.lr_at(min(state.step, before - 1), before), train.lr_at(state.step, request.total)
             say(
                 f"The run's length changes from {before} to {request.total} steps. The {train.schedule} schedule now "
-                f"spans the new length, so the learning rate goes from {old:.3g} to {train.lr_at(state.step, request.total):.3g}."
+                f"spans the new length, so the learning rate goes from {old:.3g} to {new:.3g}."
             )
         publish(run, state.best_step or state.step)
     else:

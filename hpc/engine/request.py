@@ -77,8 +77,8 @@ class Request:
         fixed = [key for key in old if key not in Recipe.free and key.partition(".")[0] not in Recipe.free]
         if changed := [f"{key}: {old[key]} -> {new.get(key)}" for key in fixed if old[key] != new.get(key)]:
             raise InputError(
-                f"{run.path} holds a different run ({'; '.join(changed)}). Choose a new --out (with --init {run.path}:last "
-                "to start from its weights), or pass --overwrite to discard it."
+                f"{run.path} holds a different run ({'; '.join(changed)}). Choose a new --out (with --init "
+                f"{run.path}:last to start from its weights), or pass --overwrite to discard it."
             )
         if self.total < (done := max(run.steps(), default=0)):
             raise InputError(f"{run.path} has already taken {done} steps, more than the {self.total} asked for")

@@ -65,7 +65,8 @@ def train(request: Request, make_task: Callable[..., Task], placement: Placement
         on_leader(ranks, lambda: recovery.begin(request, state, notes.append))
         progress = stack.enter_context(Progress("step", ranks.leader, run.path / "train.log"))
         progress.say(
-            f"{recipe.method}: {parameters:,} parameters, {precision} on {ranks.device.type}, {ranks.threads} thread(s) per rank"
+            f"{recipe.method}: {parameters:,} parameters, {precision} on {ranks.device.type}, "
+            f"{ranks.threads} thread(s) per rank"
         )
         for note in notes:
             progress.say(note)

@@ -4,7 +4,9 @@ import signal
 import time
 from types import FrameType
 
-SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+# A hang-up saves and stops too, unless nohup has asked for it to be ignored.
+_HANG_UP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
+SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, *_HANG_UP)
 _SAFETY_SECONDS = 3
 
 

@@ -38,8 +38,7 @@ def _transforms(shape: tuple[int, ...], modes: tuple[int, ...], device: torch.de
     combine = torch.zeros(2 * mt, 2 * mt + 1, dtype=torch.complex128)
     for row, k in enumerate([*range(mt), *range(-mt, 0)]):
         combine[row, abs(k)] = 1
-        if k:
-            combine[row, mt + abs(k)] = 1j if k > 0 else -1j
+        combine.imag[row, mt + abs(k)] = (k > 0) - (k < 0)
     column = _waves(torch.arange(mc), columns)
     row_matrix = _as_real(_waves(torch.cat([torch.arange(mr), torch.arange(-mr, 0)]), rows))
     twice = torch.where((torch.arange(mc) == 0) | (2 * torch.arange(mc) == columns), 1.0, 2.0).repeat(2)
@@ -142,7 +141,8 @@ class FNO(nn.Module):
             h = layer(F.gelu(h) if index else h)
         h = F.gelu(self.fc1(h[:, :frames, :rows, :columns].contiguous()))
         weight, bias = (torch.cat([head.get_parameter(name) for head in self.heads]) for name in ("weight", "bias"))
-        output = F.linear(h, weight, bias).float()
+        with torch.autocast(x.device.type, enabled=False):  # rounding the output itself would show in the scores
+            output = F.linear(h.float(), weight, bias)
         if len(self.heads) == 1:
             return output
         mean, fluctuation = output.chunk(2, -1)

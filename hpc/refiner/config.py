@@ -109,8 +109,8 @@ class Config(Recipe):
         length, spans = self.window(self.data.rounds), store.split("train")
         if not (count := len(store.windows("train", length))):
             raise InputError(
-                f"{store.path} has too few frames: a window needs {length} consecutive ones, and the longest stretch of "
-                f"its training split has {max(map(len, spans), default=0)}. Convert more frames, change the splits with "
+                f"{store.path} has too few frames: a window needs {length} consecutive ones, and the longest run of "
+                f"its training split has {max(map(len, spans), default=0)}. Convert more, change the splits with "
                 "`eddyline data split`, or shorten model.history and model.horizon."
             )
         if self.refine.divergence_free and not {"u", "v", "w"} <= set(store.channels):

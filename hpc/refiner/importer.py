@@ -84,5 +84,5 @@ def read(checkpoint: Any, store: Store | None, stats: Path | None) -> Imported |
     weights |= {name: torch.from_numpy(values).view(-1, 1, 1, 1) for name, values in (("mean", mean), ("std", std))}
     unknown = {"spacing": None, "dt": None, "periodic": [False] * 3, "space": [128] * 3, "transposition": None}
     data = {"kind": "cubes", "channels": _CHANNELS, **unknown}
-    note = f"K = {refine['levels']} ({refine['schedule']}), N = {refine['substeps']} Euler steps per level; `substeps=N` changes N."
+    note = f"K = {refine['levels']} ({refine['schedule']}), N = {refine['substeps']} Euler steps per level."
     return Imported({"model": network, "refine": refine}, data, {"file_axes": True}, weights, [note])

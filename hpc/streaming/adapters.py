@@ -49,7 +49,7 @@ class Adapter:
 
 
 def smooth(field: Tensor, side: float) -> Tensor:
-    """The normalised taps (side, 1, side) along rows and columns of (..., row, column, channel), with mirrored edges."""
+    """The normalised taps (side, 1, side) along both axes of (..., row, column, channel), with mirrored edges."""
     for dim in (-3, -2):
         n = field.shape[dim]
         padded = torch.cat([field.narrow(dim, 1, 1), field, field.narrow(dim, n - 2, 1)], dim)
@@ -130,7 +130,7 @@ class Calibrated(Adapter):
         self.sums[name] = self.DECAY * self.sums[name] + value if name in self.sums else value
 
     def _centre(self, step: Step) -> Tensor:
-        """Where a cell has just been masked, the forecast is pulled towards zero; but only measured values are scored."""
+        """Where a cell was just masked the forecast is pulled towards zero, but only measured values are scored."""
         if step.centre is not step.forecast:
             return step.centre
         sound = (smooth(measured(step.window[-4:]).amin(0), 1.0) > 0.99).to(step.centre.dtype)

@@ -73,7 +73,8 @@ class Config(Recipe):
         grid, network = [-(-n // self.data.stride) for n in store.space], self.model
         if min(grid) < 2 or grid != (self.data.grid or grid):
             raise InputError(
-                f"{store.path} gives a grid of {grid} at data.stride={self.data.stride}, not {self.data.grid or '2×2 or more'}"
+                f"{store.path} gives a grid of {grid} at data.stride={self.data.stride}, "
+                f"not {self.data.grid or '2×2 or more'}"
             )
         room = [(network.window + _PADDING) // 2, (grid[0] + _PADDING) // 2, (grid[1] + _PADDING) // 2 + 1]
         if network.kind == "fno" and np.greater(network.modes, room).any():

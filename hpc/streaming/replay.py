@@ -37,7 +37,7 @@ class Replay(Items):
         self._spans = [(titles[i], span) for i, span in spans if len(span) >= 2 * length]
         if not self._spans:
             raise InputError(
-                f"nothing chosen from the {split} split of {store.path} holds two windows of {length}. {' '.join(self.notes[:3])}".strip()
+                " ".join([f"no run chosen from the {split} split of {store.path} holds two windows.", *self.notes[:3]])
             )
         self.names = [f"frame-{span.start}" for _, span in self._spans]
         self.frames = [span[length:] for _, span in self._spans]

@@ -111,7 +111,7 @@ class Config(Recipe):
         return "test" if store.attrs["splits"].get("test") else "train"
 
     def jitter(self, store: Store) -> float:
-        """Noise for a point set, in standard deviations. A few points would otherwise be learned as just those points."""
+        """Noise for a point set, in standard deviations. Without it, a few points are simply learned by heart."""
         if self.data.jitter is not None:
             return self.data.jitter
         return 0.03 if store.kind == "points" and len(store) < 1000 else 0.0

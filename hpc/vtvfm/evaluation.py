@@ -94,7 +94,7 @@ class Draws(Items):
         }
         rows: list[Row] = []
         for source, mean in means.items():
-            values = {key: float(mean[key]) for key in ("calls", "w2", "mmd") if key in mean}
+            values: dict[str, float] = {key: float(mean[key]) for key in ("calls", "w2", "mmd") if key in mean}
             if self._points and source != TRUTH:
                 values["w2_over_floor"] = values["w2"] / float(means[TRUTH]["w2"] or np.nan)
             elif not self._points:

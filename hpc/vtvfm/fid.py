@@ -1,4 +1,4 @@
-"""FID, as in clean-fid's `legacy_tensorflow` mode: its TorchScript Inception on unresized pixels, and its statistics."""
+"""FID, as in clean-fid's `legacy_tensorflow` mode: its TorchScript Inception on unresized pixels."""
 
 import base64
 import zipfile

@@ -13,10 +13,11 @@ _ITERATIONS = 20_000
 def centred_costs(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Squared distances between rows, less their row and column means, which no plan depends on.
 
-    What is left is one matrix product. It is float64, so that no rank's rounding ever picks another partner.
+    What is left is one matrix product.
     """
-    sources, targets = (points - points.mean(0, dtype=np.float64) for points in (sources, targets))
-    return (sources @ targets.T) * -2
+    costs = (sources @ targets.T).astype(np.float64) * -2
+    costs -= costs.mean(0)
+    return costs - costs.mean(1, keepdims=True)
 
 
 def entropic_plan(costs: np.ndarray, epsilon: float) -> np.ndarray:

@@ -15,7 +15,7 @@ def wasserstein(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def mmd(samples: np.ndarray, truth: np.ndarray) -> float:
-    """† The unbiased estimate of MMD², with an RBF kernel as wide as the truth's median distance. It can be negative."""
+    """† The unbiased estimate of MMD², with an RBF kernel as wide as the truth's median distance. It may be < 0."""
     n, squared = (
         len(samples),
         squareform(pdist(np.concatenate([samples, truth]).reshape(len(samples) + len(truth), -1), "sqeuclidean")),

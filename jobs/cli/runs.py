@@ -131,7 +131,7 @@ def run_evaluation(params: dict[str, Any]) -> None:
     if result is None:
         return
     path = str(evaluation.path)
-    result = {key: value for key, value in result.items() if key != "details"} | {"path": path, "complete": True}
+    result = result | {"path": path, "complete": True}
     split = (
         f"{result['split']} ({result['split_origin']})"
         + ", IN-SAMPLE: the model trained on these frames" * result["in_sample"]

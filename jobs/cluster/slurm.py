@@ -83,7 +83,7 @@ def check(folder: JobFolder, plan: dict[str, Any]) -> list[str]:
 
     if not str(folder.path).isprintable() or set(str(folder.path)) & set("%\\'\""):
         raise InputError(
-            f"Slurm cannot write logs under {str(folder.path)!r}: no %, quote, backslash or line break. Pass another --dir."
+            f"Slurm cannot write logs under {str(folder.path)!r}: no %, quote, \\ or line break. Pass another --dir."
         )
     limit, scripts = _array_limit(), []
     for tasks in stages(plan).values():

@@ -37,7 +37,7 @@ def run_task(path: str, name: str) -> None:
     elif not record.exists() and signal.SIGTERM in received:
         ending["secondary"] = True
     durable.write_json(record, ending)
-    # After a pre-emption Slurm requeues by itself. The status must not be 0, or a mere signal would release later stages.
+    # After a pre-emption Slurm requeues by itself. With status 0, a mere signal would release later stages.
     sys.exit(0 if ending["state"] == "done" or ending.get("requeued") else 1)
 
 

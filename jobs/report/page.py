@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from datastore import InputError, durable
 from hpc.engine.run import Run, read_lines
+from hpc.evaluation import details_file
 from hpc.methods import method
 from jobs.cluster.folder import JobFolder
 from jobs.output import cell, score_rows
@@ -68,14 +69,14 @@ def _run_sections(run: Run, illustrated: bool) -> list[dict[str, Any]]:
     files = sorted(run.evaluations.glob("[!.]*.json"), key=lambda file: -file.stat().st_mtime_ns)
     return [
         first,
-        *(
-            _evaluation(run, durable.read_json(f), illustrated and i < _ILLUSTRATED_EVALUATIONS)
-            for i, f in enumerate(files)
-        ),
+        *(_evaluation(run, f, illustrated and i < _ILLUSTRATED_EVALUATIONS) for i, f in enumerate(files)),
     ]
 
 
-def _evaluation(run: Run, result: dict[str, Any], illustrated: bool) -> dict[str, Any]:
+def _evaluation(run: Run, file: Path, illustrated: bool) -> dict[str, Any]:
+    result = durable.read_json(file)
+    if illustrated:
+        result["details"] = durable.read_json(details_file(file))
     origin = "simulated data" if result["source"].startswith("simulated") else f"converted from {result['source']}"
     about = f"{result['items']} item(s) of {Path(result['store']).name} ({origin}); splits {result['split_origin']}."
     changed = "".join(f", {key}={value}" for key, value in result["changed"].items())

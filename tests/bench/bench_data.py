@@ -63,12 +63,14 @@ def loading(scratch):
             for start, region in work:
                 consume(loader.window(start, 10, region))
 
-        def theirs():
+        def theirs(crop_first):
             for start, region in work[:31]:
-                plain(start, region)
+                plain(start, region) if crop_first else plain(start, ...)[:, *region]
 
-        fast, slow = interleaved(ours, theirs, repeats=2)
+        fast, slow, cropped = interleaved(ours, lambda: theirs(False), lambda: side < 128 and theirs(True), repeats=1)
         ratio(what, fast / len(work), slow / 31, least)
+        if side < 128:
+            ratio("  against a plain loader that crops before it standardises", fast / len(work), cropped / 31)
 
     compare("128³ windows, 5 epochs in the cache (views)", 5, 128, 4 << 30, 4)
     staging = np.zeros((10, 4, 128, 128, 128), np.float32)

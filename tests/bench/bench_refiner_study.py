@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from datastore.durable import read_json
+from hpc.evaluation import details_file
 from tests.bench.measure import experiment
 from tests.bench.study import on_each_core, result, simulated, trained, workplace
 
@@ -75,13 +76,14 @@ CONTENDERS = {"default": (*DEFAULT, "train.steps=420"), "paper": (*PAPER, "train
 
 def drift(evaluation):
     """The worst energy error of any frame, and the worst factor in any round's spectrum up to 2/3 of the top shell."""
-    curves = read_json(Path(evaluation["path"]))["details"]["curves"]
+    curves = read_json(details_file(Path(evaluation["path"])))["curves"]
     energy, spectrum = (
         np.array([[r[key] for r in curves[name]] for name in ("model", "truth")], float)
         for key in ("energy", "spectrum")
     )
     factors = (spectrum[0, :, 1] / spectrum[1, :, 1])[:, : 2 * spectrum.shape[-1] // 3]
-    return f"energy within {np.abs(energy[0] / energy[1] - 1).max():.1%}, spectrum within ×{np.exp(np.abs(np.log(factors)).max()):.2f}"
+    worst = np.abs(energy[0] / energy[1] - 1).max(), np.exp(np.abs(np.log(factors)).max())
+    return "energy within {:.1%}, spectrum within ×{:.2f}".format(*worst)
 
 
 @experiment

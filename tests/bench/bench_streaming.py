@@ -79,7 +79,7 @@ REDUCED_FNO = (
     "train.validate_every=0",
 )
 #: For each data set: the steps of the FNO's pretraining and fine-tuning, and those of the compact network.
-STEPS = {"wake": (500, 700, 3000), "jet": (500, 250, 900)}
+STEPS = {"wake": (700, 1800, 3000), "jet": (700, 300, 600)}
 
 
 def jet_store(folder):

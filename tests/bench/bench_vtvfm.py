@@ -119,7 +119,8 @@ def vtvfm_2d(scratch):
         return seconds, result("evaluate", folder / shape)["rows"], yardstick(datastore.open(store), folder / shape)
 
     for shape, (seconds, (ours, floor), first) in on_each_core(one, ["dino", *SHAPES]):
-        detail = f"W2 {ours['values']['w2']:.3f} in {seconds:.0f} s; floor {floor['values']['w2']:.3f}; first order {first[0]:.3f} in {first[1]:.0f} s"
+        detail = f"W2 {ours['values']['w2']:.3f} in {seconds:.0f} s; floor {floor['values']['w2']:.3f}; "
+        detail += f"first order {first[0]:.3f} in {first[1]:.0f} s"
         row(f"{shape}: W2 over its floor", ours["values"]["w2_over_floor"], "", most=1.3, detail=detail)
     compare_samplers("moons", folder / "moons", 2000)
 

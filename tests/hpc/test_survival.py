@@ -75,7 +75,7 @@ def test_a_full_disk_loses_no_checkpoint(probe, serial, small_disk):
     assert_identical(run, serial(*options))
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGINT"])
 def test_a_signal_to_the_launcher_stops_all_ranks_with_a_save(turbulence, tmp_path, name):
     process = start(
         "train", "refiner/smoke", "--store", turbulence, "--out", tmp_path, "--nproc", 2, "train.steps=99999"
