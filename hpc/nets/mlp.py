@@ -13,8 +13,8 @@ _TIME_FREQUENCIES = 4
 class MLP(nn.Module):
     """(batch, inputs), (batch,) in 0..1000 -> (batch, outputs).
 
-    Beside the inputs it sees sines and cosines of `features` random directions in them. Without those, thin
-    structure takes many times longer to learn.
+    Beside the inputs it sees sines and cosines of `features` random directions in the first `outputs` of them.
+    Without those, thin structure takes many times longer to learn.
     """
 
     directions: Tensor
@@ -22,7 +22,7 @@ class MLP(nn.Module):
     def __init__(self, inputs: int, outputs: int, width: int, depth: int, features: int) -> None:
         super().__init__()
         self.recompute: Recompute = "none"
-        self.register_buffer("directions", torch.randn(inputs, features) * torch.logspace(-0.3, 0.8, features))
+        self.register_buffer("directions", torch.randn(outputs, features) * torch.logspace(0, 0.9, features))
         sizes = [inputs + 1 + 2 * (features + _TIME_FREQUENCIES), *[width] * depth]
         hidden = [layer for size in sizes[:-1] for layer in (nn.Linear(size, width), nn.SiLU())]
         self.layers = nn.Sequential(*hidden, nn.Linear(width, outputs))
@@ -38,6 +38,10 @@ class MLP(nn.Module):
         time = condition[:, None] / 1000
         with torch.autocast(x.device.type, enabled=False):
             angles = torch.cat(
-                [x @ self.directions, time * 2.0 ** torch.arange(1, _TIME_FREQUENCIES + 1, device=x.device)], 1
+                [
+                    x[:, : len(self.directions)] @ self.directions,
+                    time * 2.0 ** torch.arange(1, _TIME_FREQUENCIES + 1, device=x.device),
+                ],
+                1,
             )
         return self.layers(torch.cat([x, time, angles.sin(), angles.cos()], 1)).float()

@@ -45,23 +45,31 @@ class Generator(Model):
         condition = t * (1000 / self.recipe.bridge.duration)
         if not self.recipe.model.precondition:
             return self.net(torch.cat([x, v], 1), condition, label)
-        on_x, on_v, rest, x_size, v_size = (value.view(-1, *[1] * (x.ndim - 1)) for value in self._gaussian(t))
-        return on_x * x + on_v * v + rest * self.net(torch.cat([x / x_size, v / v_size], 1), condition, label)
+        on_x, on_v, rest = self._gaussian(t).view(3, len(t), 3, *[1] * (x.ndim - 1))
+        linear, guess, other = (on_x[:, row] * x + on_v[:, row] * v for row in range(3))
+        return linear + rest[:, 0] * self.net(torch.cat([guess, other], 1), condition, label)
 
-    def _gaussian(self, t: Tensor) -> tuple[Tensor, ...]:
-        """† For white unit Gaussian data: the exact field a = on_x·x + on_v·v, the spread left, and those of x and v.
+    def _gaussian(self, t: Tensor) -> Tensor:
+        """† Three linear forms in (x, v), from the closed form for white unit Gaussian data: (3, batch, 3).
 
-        That linear part is most of a. With it given, the network learns only how the data differs from noise.
+        The first is the exact field. It is most of a, so the network learns only how the data differs from noise, in
+        units of the spread that the form leaves. The second is the best guess at x1, and the third what is
+        uncorrelated with that guess. At unit variance those two are the network's inputs: fine structure lies along
+        the guess alone, which would otherwise have to be found in a mixture of x and v that changes with t.
         """
         bridge = self.recipe.bridge
         x0, v0, x1, v1 = torch.eye(4, device=t.device)
         path = Hermite.between(x0, bridge.sigma_v * v0, x1, v1 if self.observed else None, bridge.duration)
-        x, v, a = path.at(t[:, None])
-        xx, xv, vv, ax, av = ((p * q).sum(1) for p, q in ((x, x), (x, v), (v, v), (a, x), (a, v)))
+        x, v, a = path.at(t[:, None].clamp_min(1e-4 * bridge.duration))  # at t = 0 the guess has no direction
+        xx, xv, vv = ((p * q).sum(1, keepdim=True) for p, q in ((x, x), (x, v), (v, v)))
+        with_x, with_v = (torch.stack([(a * p).sum(1), p[:, 2]], 1) for p in (x, v))
         determinant = xx * vv - xv * xv
-        on_x, on_v = (ax * vv - av * xv) / determinant, (av * xx - ax * xv) / determinant
-        rest = (a - on_x[:, None] * x - on_v[:, None] * v).square().sum(1)
-        return on_x, on_v, (rest + 0.25 / bridge.duration**4).sqrt(), xx.sqrt(), vv.sqrt()
+        on_x = torch.cat([(with_x * vv - with_v * xv) / determinant, -with_v[:, 1:]], 1)
+        on_v = torch.cat([(with_v * xx - with_x * xv) / determinant, with_x[:, 1:]], 1)
+        size = (on_x * on_x * xx + 2 * on_x * on_v * xv + on_v * on_v * vv).sqrt()
+        size[:, 0] = 1
+        rest = (a - on_x[:, :1] * x - on_v[:, :1] * v).square().sum(1, keepdim=True) + 0.25 / bridge.duration**4
+        return torch.stack([on_x / size, on_v / size, rest.sqrt().expand_as(size)])
 
     @torch.no_grad()
     def block(self, index: int, count: int, sampler: str, labels: np.ndarray | None) -> tuple[Tensor, int]:

@@ -53,10 +53,14 @@ def streaming(scratch):
         "bf16": (hpc.load(scratch / "run", precision="bf16"), 7),
     }
     for name, (model, least) in (models | {"streaming/default": (compact.model, 20)}).items():
-        stream, theirs = model.stream(), plain.e033(net, ORGANISERS, itertools.cycle(windows))
-        outputs = np.array([torch.stack(stream.step(window)).cpu() for window in windows[:-1]])
-        ours = (stream.step(window)[0].cpu() for window in itertools.cycle(windows))
-        ratio(f"adapted step, {name}", *interleaved(ours.__next__, theirs.__next__, repeats=9), least=least)
+        stream = model.stream()
+
+        def ours(stream=stream):
+            stream.reset()
+            return np.array([torch.stack(stream.step(window)).cpu() for window in windows[:-1]])
+
+        outputs, times = ours(), interleaved(ours, lambda: list(plain.e033(net, ORGANISERS, windows[:-1])))
+        ratio(f"adapted step, {name}", *(taken / len(outputs) for taken in times), least=least)
         if name == "fp32":
             row("  relative error", np.linalg.norm(outputs - expected) / np.linalg.norm(expected), "", most=1e-5)
         elif name == "bf16":
@@ -79,7 +83,7 @@ REDUCED_FNO = (
     "train.validate_every=0",
 )
 #: For each data set: the steps of the FNO's pretraining and fine-tuning, and those of the compact network.
-STEPS = {"wake": (700, 1800, 3000), "jet": (700, 300, 600)}
+STEPS = {"wake": (700, 1800, 3200), "jet": (700, 200, 400)}
 
 
 def jet_store(folder):

@@ -1,6 +1,8 @@
 """VTV-FM's speed against its plain form, and its quality at sizes that a CPU can train."""
 
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import ot
@@ -81,7 +83,7 @@ def compare_samplers(name, run, count):
 
 
 def yardstick(store, run):
-    """First-order flow matching with the same network and steps: (W2 at the same calls, seconds of training)."""
+    """First-order flow matching with the same network, pairing and steps: (W2 at the same calls, seconds of training)."""
     model, points, random = hpc.load(run), store.read(), np.random.default_rng(0)
     (mean, std), jitter, network = store.statistics(), model.recipe.jitter(store), model.recipe.model
 
@@ -91,11 +93,13 @@ def yardstick(store, run):
         )
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     began = time.thread_time()
     net = plain.train_first_order(
         MLP(2, 2, network.width, network.depth, network.features),
         (truth("train", 200_000) - mean) / std,
         model.recipe.train,
+        lambda a, b, uniform: pairing.partners(a, b, "sinkhorn", model.recipe.bridge.epsilon, uniform),
     )
     seconds = time.thread_time() - began
     draws = [
@@ -116,7 +120,9 @@ def vtvfm_2d(scratch):
     def one(shape):
         store = simulated(folder / f"{shape}.zarr", "points", f"shape={shape}")
         seconds = trained(folder / shape, "vtvfm/toy", store)
-        return seconds, result("evaluate", folder / shape)["rows"], yardstick(datastore.open(store), folder / shape)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+            first = apart.submit(yardstick, datastore.open(store), folder / shape).result()
+        return seconds, result("evaluate", folder / shape)["rows"], first
 
     for shape, (seconds, (ours, floor), first) in on_each_core(one, ["dino", *SHAPES]):
         detail = f"W2 {ours['values']['w2']:.3f} in {seconds:.0f} s; floor {floor['values']['w2']:.3f}; "

@@ -1,7 +1,6 @@
 """VTV-FM's objective written literally, and first-order OT flow matching as the yardstick."""
 
 import numpy as np
-import ot
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -44,8 +43,11 @@ def losses(field, batch, T, h):
     return found
 
 
-def train_first_order(net, points, train, seed=0):
-    """Minibatch OT flow matching on standardised points, with the recipe's optimiser, schedule and EMA."""
+def train_first_order(net, points, train, pair, seed=0):
+    """Minibatch OT flow matching on standardised points, with the recipe's optimiser, schedule and EMA.
+
+    `pair(sources, targets, uniform)` gives each source's partner.
+    """
     random, optimizer = np.random.default_rng(seed), torch.optim.Adam(net.parameters(), fused=True)
     average = torch.optim.swa_utils.AveragedModel(
         net, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(train.ema)
@@ -55,7 +57,7 @@ def train_first_order(net, points, train, seed=0):
             random.standard_normal((train.batch, points.shape[1]), np.float32),
             points[random.integers(len(points), size=train.batch)],
         )
-        x0, x1 = torch.from_numpy(x0), torch.from_numpy(x1[ot.emd([], [], ot.dist(x0, x1).astype("f8")).argmax(1)])
+        x0, x1 = torch.from_numpy(x0), torch.from_numpy(x1[pair(x0, x1, random.random(train.batch))])
         t = torch.from_numpy(random.random(train.batch, np.float32))
         optimizer.zero_grad()
         (net(x0 + t[:, None] * (x1 - x0), 1000 * t) - (x1 - x0)).square().mean().backward()
