@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-cluster lint bench
+.PHONY: install demo test test-cluster lint bench bench-gpu
 
 install: .venv/.installed
 
@@ -33,3 +33,6 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m tests.bench $(ARGS)
+
+bench-gpu: .venv/.dev
+	$(BIN)/python -m tests.bench gpu

@@ -33,4 +33,5 @@ class Stop:
         if self._signal is None:
             self._signal, self._since = signal.Signals(number).name, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() > self._since + 1:  # a launcher may repeat the first at once
-            raise KeyboardInterrupt
+            signal.signal(number, signal.SIG_DFL)  # everything is safe to kill, and threads may be slow to end
+            signal.raise_signal(number)

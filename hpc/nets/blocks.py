@@ -84,11 +84,15 @@ class Norm(nn.GroupNorm):
         and it returns channels-first float32.
         """
         grouped = x.unflatten(1, (self.num_groups, -1))
-        variance, mean = torch.var_mean(grouped.float(), tuple(range(2, grouped.ndim)), correction=0, keepdim=True)
+        # Both reductions widen as they read, so that no float32 copy of x is kept for the backward pass.
+        over: dict[str, Any] = {"dim": tuple(range(2, grouped.ndim)), "keepdim": True, "dtype": torch.float32}
+        mean = grouped.mean(**over)
+        square = torch.linalg.vector_norm(grouped, **over).square() / grouped.shape[2:].numel()
+        variance = (square - mean.square()).clamp_min(0)
         shape = (self.num_groups, -1, *[1] * (x.ndim - 2))
         scale = self.weight.view(shape) * torch.rsqrt(variance + self.eps)
         shift = self.bias.view(shape) - mean * scale
-        return (x * scale.flatten(1, 2) + shift.flatten(1, 2)).to(x.dtype)
+        return torch.addcmul(shift.flatten(1, 2), x, scale.flatten(1, 2)).to(x.dtype)
 
 
 def recomputed(function: Callable[..., Tensor], enabled: bool, *inputs: Tensor) -> Tensor:

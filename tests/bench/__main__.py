@@ -4,6 +4,8 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 from tests.bench.measure import QUICK, SLOW
 
 for module in sorted(Path(__file__).parent.glob("bench_*.py")):
@@ -16,4 +18,7 @@ if len(names) > 1:  # a process each, so that none inherits another's memory or 
     sys.exit(max(subprocess.run([sys.executable, "-m", "tests.bench", name]).returncode for name in names))
 print(f"# {names[0]}", flush=True)
 with tempfile.TemporaryDirectory(prefix="eddyline-bench-") as scratch:
-    known[names[0]](Path(scratch))
+    try:
+        known[names[0]](Path(scratch))
+    except pytest.skip.Exception as reason:
+        print(f"skipped: {reason}")

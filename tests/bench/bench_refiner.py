@@ -18,9 +18,8 @@ def simulated(scratch, n, frames=16, dt=0.01):
     return datastore.open(scratch / f"tgv{n}")
 
 
-@benchmark
-def refiner(scratch):
-    store = simulated(scratch, 48)
+def against_plain(store, least):
+    """Times a training step and a forecast, and gives the step's FLOP/s."""
     tuned = Tuned("refiner/paper-fit", store)
     trainer = plain.PlainTrainer(plain.PlainNet().to(tuned.device))
     window = torch.from_numpy(store.read(0, 10)).to(tuned.device)
@@ -28,14 +27,23 @@ def refiner(scratch):
     times = interleaved(
         tuned.step, lambda: trainer.step(history, target, 1, [0.01, 0.001], 0.5, torch.randn_like(target))
     )
-    ratio(f"paper-size training step at 48³, {tuned.dtype}", *times, least=2.5)
+    ratio(f"paper-size training step at {store.space[0]}³, {tuned.dtype}", *times, least=least)
+    rate = tuned.cost.flops / times[0]
     tuned.model.compute_dtype = tuned.dtype
     times = interleaved(
         lambda: tuned.model.forecast(window[None, :5]).cpu(),
-        lambda: plain.forecast(trainer.net, history, [0.01, 0.001], 2, torch.randn(2, *history.shape)).cpu(),
+        lambda: plain.forecast(
+            trainer.net, history, [0.01, 0.001], 2, torch.randn(2, *history.shape, device=tuned.device)
+        ).cpu(),
         repeats=1,
     )
-    ratio("paper-size forecast at 48³, K = 2, N = 2", *times, least=3)
+    ratio(f"paper-size forecast at {store.space[0]}³, K = 2, N = 2", *times, least=least and 3)
+    return rate
+
+
+@benchmark
+def refiner(scratch):
+    against_plain(simulated(scratch, 48), 2.5)
 
 
 @benchmark

@@ -39,6 +39,7 @@ def streaming(scratch):
         ((net(x) - y).square().sum() / y.square().sum()).backward()
         optimizer.step()
         optimizer.zero_grad()
+        return net.fc0.bias[0].item()  # which waits for a GPU
 
     ratio(f"FNO training step, {tuned.dtype}", *interleaved(tuned.step, plain_step, repeats=5), least=2.5)
     exact = Tuned("streaming/e033", store, "train.batch=1")

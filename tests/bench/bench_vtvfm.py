@@ -27,16 +27,18 @@ SHAPES = ["moons", "swissroll", "checkerboard", "lines", "tree", "star"]
 
 
 def cifar_store(path):
-    images, labels = real_cifar()
-    layout = image_layout("cifar10", (32, 32), labels, CLASSES, {"train": 3500, "test": 500})
+    return image_store(path, *real_cifar(), 3500)
+
+
+def image_store(path, images, labels, train):
+    layout = image_layout("cifar10", (32, 32), labels, CLASSES, {"train": train, "test": len(images) - train})
     writer.write(Computed("CIFAR-10", layout, lambda: iter(images)), path)
     return datastore.open(path)
 
 
 @benchmark
 def vtvfm(scratch):
-    store = cifar_store(scratch / "cifar")
-    images = store.read(0, 256).reshape(256, -1) / np.float32(127.5) - 1
+    images = real_cifar()[0][:256].reshape(256, -1) / np.float32(127.5) - 1
     sources = np.random.default_rng(0).standard_normal(images.shape, np.float32) * 2**0.5
     uniform, epsilon = np.full(256, 1 / 256), 0.3 * pairing.centred_costs(sources, images).std()
 
@@ -47,20 +49,32 @@ def vtvfm(scratch):
     assert pairing.marginal_error(theirs()) <= pairing.TOLERANCE
     times = interleaved(lambda: pairing.partners(sources, images, "sinkhorn", 0.3, uniform), theirs, repeats=9)
     ratio("pairing 256 CIFAR images, against POT's log-domain Sinkhorn", *times, least=3)
-    tuned = Tuned("vtvfm/cifar10", store, "train.batch=16")
+    against_plain_objective(scratch, 16, 2)
+
+
+def against_plain_objective(scratch, size, least):
+    """On random pixels, which take as long as any."""
+    pixels = np.random.default_rng(0).integers(256, size=(256, 3, 32, 32), dtype=np.uint8)
+    tuned = Tuned("vtvfm/cifar10", image_store(scratch / "random", pixels, np.zeros(256), 256), f"train.batch={size}")
     model = tuned.task.build().to(tuned.device, memory_format=torch.contiguous_format)
     model.net.layout = torch.contiguous_format
     optimizer, batch = (
         torch.optim.Adam(model.parameters()),
-        {k: v.to(tuned.device) for k, v in tuned.task.batch(0, range(16)).items()},
+        {k: v.to(tuned.device) for k, v in tuned.task.batch(0, range(size)).items()},
     )
 
     def plain_step():
-        sum(plain.losses(model, batch, 1, 0.02).values()).backward()
+        loss = sum(plain.losses(model, batch, 1, 0.02).values())
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        return loss.item()
 
-    ratio("paper-size CIFAR step, `full` objective, batch 16", *interleaved(tuned.step, plain_step, repeats=1), least=2)
+    ratio(
+        f"paper-size CIFAR step, `full` objective, batch {size}",
+        *interleaved(tuned.step, plain_step, repeats=1),
+        least=least,
+    )
 
 
 def compare_samplers(name, run, count):
@@ -83,7 +97,7 @@ def compare_samplers(name, run, count):
 
 
 def yardstick(store, run):
-    """First-order flow matching with the same network, pairing and steps: (W2 at the same calls, seconds of training)."""
+    """First-order flow matching with the same network, pairing and steps: (W2 at equal calls, seconds)."""
     model, points, random = hpc.load(run), store.read(), np.random.default_rng(0)
     (mean, std), jitter, network = store.statistics(), model.recipe.jitter(store), model.recipe.model
 
