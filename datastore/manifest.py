@@ -40,7 +40,7 @@ def commit(fields: ShardedArray, layout: Layout, receipts: list[dict[str, Any]],
         whole = [range(*entry["frames"]) for entry in layout.trajectories] or [range(layout.frames)]
         divided = split_attributes(splits.by_time(whole), "by time, 70/15/15", mean, variance)
     else:
-        divided = split_attributes(layout.splits, "the source's own", mean, variance)
+        divided = split_attributes(layout.splits, "as the source gives them", mean, variance)
     # Rounded moments identify the values however they are sharded, and whichever processor summed them.
     moments = xxhash.xxh3_64_hexdigest(np.stack([mean, variance]).astype("<f4").tobytes())
     attributes = {

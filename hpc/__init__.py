@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-# Large CPU tensors then lie on huge pages, which saves a tenth of a training step in page faults.
+# Large CPU tensors then lie on huge pages, which spares each training step most of its page faults.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 

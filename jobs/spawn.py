@@ -21,7 +21,7 @@ def fan_out(count: int) -> bool:
         raise InputError("--nproc starts its own ranks; leave it out under torchrun, deepspeed, mpiexec or srun")
     children: list[Child] = []
     with tempfile.TemporaryDirectory(prefix="eddyline-") as scratch:
-        # Ranks meet through a file and talk over the loopback: no port can collide, and none faces the network.
+        # Ranks meet through a file, so that no port can collide, and gloo keeps to the loopback.
         shared = {
             launch.ENDPOINT: f"file://{scratch}/meeting",
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

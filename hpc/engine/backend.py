@@ -66,7 +66,7 @@ def start_state(optimizer: torch.optim.Optimizer, train: Train, updates: int = 0
 
 
 def squared_norm(gradients: list[Tensor]) -> float:
-    if gradients[0].is_cpu:  # the CPU's float32 norm drifts by 1e-3 over millions of values; its sum does not
+    if gradients[0].is_cpu:  # the CPU's float32 norm drifts by 1e-4 over millions of values; its sum does not
         return torch.stack([gradient.square().sum() for gradient in gradients]).sum(dtype=torch.float64).item()
     return torch.stack(torch._foreach_norm(gradients)).double().square().sum().item()
 

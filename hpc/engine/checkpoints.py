@@ -11,7 +11,7 @@ import torch
 
 from datastore import InputError, durable
 from datastore.errors import Failure
-from hpc.engine.run import FORMAT_VERSION, Run, State, read_card, seal
+from hpc.engine.run import FORMAT_VERSION, Run, State, seal
 from hpc.engine.task import Weights
 from hpc.engine.weights import write_weights
 
@@ -92,9 +92,10 @@ class Saver:
 
 def publish(run: Run, step: int) -> None:
     """Makes weights.safetensors the weights of `step`, unless it already is."""
-    with suppress(InputError, FileNotFoundError):
-        if read_card(run.weights)["step"] == step:
-            return
+    if not run.checkpoint(step).exists():  # someone removed it to free space; the published weights remain
+        return
     source = run.averaged(step)
+    if run.weights.exists() and durable.file_digest(run.weights) == run.manifest(step)["files"][source.name]:
+        return
     with durable.replacing(run.weights) as scratch:
         shutil.copyfile(source, scratch)

@@ -2,7 +2,7 @@
 
 import typer
 
-from jobs.cli import cluster, data, runs
+from jobs.cli import cluster, data, inference, runs
 
 app = typer.Typer(
     help="Train flow models on anything from a laptop to a Slurm cluster.",
@@ -13,4 +13,5 @@ app = typer.Typer(
 )
 app.add_typer(data.app, name="data")
 app.add_typer(runs.app)
+app.add_typer(inference.app)
 app.add_typer(cluster.app)

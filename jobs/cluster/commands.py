@@ -13,7 +13,7 @@ from datastore import InputError, Store
 from hpc.engine.request import check_extras
 from hpc.engine.run import parse_reference
 from jobs import recipes
-from jobs.cli import app, data, runs
+from jobs.cli import app, data, inference, runs
 
 
 @dataclass
@@ -102,9 +102,9 @@ def _check_scoring(command: Command, ranks: int, ready: bool, upstream: Upstream
     from hpc.trained import with_inference_settings
 
     if ready:
-        {"forecast": runs.forecast_from, "sample": runs.sampling_from}.get(command.name, runs.evaluation_from)(
-            command.params
-        )
+        {"forecast": inference.forecast_from, "sample": inference.sampling_from}.get(
+            command.name, inference.evaluation_from
+        )(command.params)
     elif recipe := upstream.made.get(command.paths(["run"])[0]):
         recipe = with_inference_settings(
             recipe.model_dump(), recipes.parse_overrides(command.params["overrides"] or [])

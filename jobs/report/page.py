@@ -100,7 +100,11 @@ def _curves(steps: list[dict[str, Any]], checks: list[dict[str, Any]]) -> Figure
     for axes, key, title in ((panels[0], "loss", "loss"), (panels[2], "grad_norm", "gradient norm before clipping")):
         x, y = np.array([(step["step"], step[key]) for step in steps], float).T
         axes.plot([x[part].mean() for part in bins], [y[part].mean() for part in bins], lw=1)
-        axes.set(title=title, xlabel="step", yscale="log" if (y > 0).any() else "linear")
+        axes.set(
+            title=title,
+            xlabel="step",
+            yscale="log" if np.nanmax(y, initial=0) > 10 * np.nanmin(y, initial=np.inf) > 0 else "linear",
+        )
     for key in [key for key in (checks[0] if checks else {}) if key not in ("step", "seconds")]:
         panels[1].plot(*np.array([(check["step"], check[key]) for check in checks], float).T, ".-", label=key)
     panels[1].set(title="validation (EMA)" if checks else "no validation", xlabel="step")

@@ -80,7 +80,7 @@ def _merge(folder: JobFolder, arguments: list[str]) -> dict[str, Any] | None:
     """Parts that end together on a network file system may each have missed the others' files."""
     from contextlib import chdir
 
-    from jobs.cli.runs import evaluation_from
+    from jobs.cli.inference import evaluation_from
     from jobs.cluster.commands import Command
 
     with chdir(folder.plan["cwd"]):
