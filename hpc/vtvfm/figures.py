@@ -70,10 +70,10 @@ def figures(result: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield "Samples", figure
     if details["spectra"]:
         figure = Figure((6.5, 3.8), layout="constrained")
-        axes = figure.subplots()
+        axes, truth = figure.subplots(), details["spectra"]["truth"]
         for name, power in details["spectra"].items():
             style: Any = {"color": "black", "lw": 2, "zorder": 1} if name == "truth" else {"ls": "--"}
             axes.loglog(np.arange(len(power)) + 1, power, label=name, **style)
-        axes.set(xlabel="wavenumber", ylabel="power", ylim=(1e-7 * max(details["spectra"]["truth"]), None))
+        axes.set(xlabel="wavenumber", ylabel="power", ylim=(max(min(truth) / 10, 1e-7 * max(truth)), None))
         axes.legend()
         yield "Radially averaged power spectra", figure

@@ -21,6 +21,8 @@ from hpc.vtvfm.drawing import Drawer, block_size, state_shape
 class Generator(Model):
     """In the observed regime the last channel is the tangent. Its `std` is the snapshot's over the time scale."""
 
+    usual: Tensor
+
     def __init__(self, recipe: Config, data: dict[str, Any]) -> None:
         super().__init__(data)
         self.recipe, self.shape = recipe, state_shape(data)
@@ -30,9 +32,14 @@ class Generator(Model):
         if data["kind"] == "points":
             self.net = MLP(2 * channels, channels, network.width, network.depth, network.features)
             return
+        # † Convolutions that wrap cannot tell where they are, yet a forced flow differs from place to place. So on a
+        # periodic grid the network also sees the training data's mean field.
+        wraps = any(data["periodic"])
+        if wraps:
+            self.register_buffer("usual", torch.zeros(self.shape))
         sides = [-(-max(data["space"]) // 2**level) for level in range(len(network.multipliers))]
         self.net = UNet(
-            *(2, 2 * channels, channels, network.width, network.multipliers, network.blocks, network.groups),
+            *(2, (2 + wraps) * channels, channels, network.width, network.multipliers, network.blocks, network.groups),
             attention=[level for level, side in enumerate(sides) if side in network.attention],
             head_channels=network.head_channels,
             dropout=network.dropout,
@@ -44,10 +51,15 @@ class Generator(Model):
         """a for standardised states, with one t in 0..T per sample."""
         condition = t * (1000 / self.recipe.bridge.duration)
         if not self.recipe.model.precondition:
-            return self.net(torch.cat([x, v], 1), condition, label)
+            return self._network([x, v], condition, label)
         on_x, on_v, rest = self._gaussian(t).view(3, len(t), 3, *[1] * (x.ndim - 1))
         linear, guess, other = (on_x[:, row] * x + on_v[:, row] * v for row in range(3))
-        return linear + rest[:, 0] * self.net(torch.cat([guess, other], 1), condition, label)
+        return linear + rest[:, 0] * self._network([guess, other], condition, label)
+
+    def _network(self, inputs: list[Tensor], condition: Tensor, label: Tensor | None) -> Tensor:
+        if any(self.data["periodic"]):
+            inputs.append(self.usual.expand_as(inputs[0]))
+        return self.net(torch.cat(inputs, 1), condition, label)
 
     def _gaussian(self, t: Tensor) -> Tensor:
         """† Three linear forms in (x, v), from the closed form for white unit Gaussian data: (3, batch, 3).

@@ -22,6 +22,7 @@ from hpc.vtvfm.model import Generator
 
 _VALIDATION_BLOCKS = 8
 _EXACT_DIMENSIONS = 3
+_MEAN_FRAMES = 1000
 
 
 class GeneratorTask(Task):
@@ -46,6 +47,10 @@ class GeneratorTask(Task):
             mean[-1], std[-1] = 0, math.hypot(mean[-1], std[-1])
             self.facts["time_scale"] = float(std[0] / std[-1])
         model.set_statistics(mean, std)
+        if any(self.store.periodic):
+            frames = self._frames[:: -(-len(self._frames) // _MEAN_FRAMES)].tolist()
+            total = sum(model.tensor(self.store.read(frame, frame + 1)[0]) for frame in frames)
+            model.usual.copy_(model.standardise(model.tensor(total) / len(frames))[: len(model.usual)])
         return model
 
     def cost(self, model: Generator, itemsize: int) -> Cost:

@@ -169,6 +169,13 @@ def test_the_objective_matches_its_plain_form(stores, kind, recompute):
         assert torch.equal((batch["x1"].mean((1, 2, 3)) > 0).long(), batch["label"])
 
 
+def test_a_periodic_network_can_tell_where_it_is(simulate):
+    model = GeneratorTask(resolve("vtvfm/smoke"), simulate("ns2d", n=16, frames=40, spinup=2)).build()
+    model.net.final_conv.weight.data.normal_()
+    blank = torch.zeros(1, 1, 16, 16)
+    assert model(blank, blank, torch.tensor([0.5]))[0, 0].mean(1).std() > 0.1
+
+
 def test_the_untrained_field_is_exact_for_gaussian_data(stores):
     for kind in ("images", "snapshots"):
         model = GeneratorTask(resolve("vtvfm/smoke"), datastore.open(stores[kind])).build()
