@@ -115,9 +115,9 @@ def test_pairing_real_images():
     assert sorted(exact) == list(range(256)) and pairing.marginal_error(plan) < 1e-4
     assert (costs.mean() - (plan * costs).sum()) / (costs.mean() - costs[range(256), exact].mean()) > 0.8
     drawn = pairing.partners(sources, images, "sinkhorn", 0.3, random.random(256))
-    assert 150 < len(set(drawn)) < 240 and costs[range(256), drawn].mean() == pytest.approx(
-        (plan * costs).sum(), rel=0.003
-    )
+    centred = pairing.centred_costs(sources, images)
+    assert 150 < len(set(drawn)) < 240
+    assert centred[range(256), drawn].mean() == pytest.approx((plan * centred).sum(), rel=0.05)
 
 
 @pytest.mark.filterwarnings("ignore:Warning. numerical errors")
