@@ -15,6 +15,7 @@ from jobs.report.html import render
 
 _SCORING = ("evaluate", "replay")
 _SUMMARISING = ("collect", "report")
+_READABLE_ROWS = 400
 
 #: The labels that an evaluation's rows get, and the evaluation.
 Entry = tuple[dict[str, Any], dict[str, Any]]
@@ -37,8 +38,10 @@ def gather(folder: Path) -> dict[str, Any]:
             groups.setdefault(repr(full), [full]).append(row["values"])
     rows = []
     for labels, *members in groups.values():
-        moments = {name: _moments([member.get(name) for member in members]) for name in columns(members)}
-        values, spread = ({name: pair[i] for name, pair in moments.items()} for i in (0, 1))
+        values, spread = members[0], {}
+        if len(members) > 1:
+            moments = {name: _moments([member.get(name) for member in members]) for name in columns(members)}
+            values, spread = ({name: pair[i] for name, pair in moments.items()} for i in (0, 1))
         rows.append({"labels": labels, "n": len(members), "values": values, "spread": spread})
     return {"complete": not missing, "missing": missing, "rows": rows}
 
@@ -48,7 +51,7 @@ def _moments(values: list[Any]) -> tuple[float | None, float | None]:
     if None in values:
         return None, None
     mean = math.fsum(values) / len(values)
-    return mean, math.sqrt(math.fsum((v - mean) ** 2 for v in values) / (len(values) - 1)) if len(values) > 1 else None
+    return mean, math.sqrt(math.fsum((v - mean) ** 2 for v in values) / (len(values) - 1))
 
 
 def _from_job(folder: JobFolder) -> tuple[list[Entry], list[dict[str, str]]]:
@@ -117,16 +120,16 @@ def _from_runs(folder: Path) -> tuple[list[Entry], list[dict[str, str]]]:
 
 
 def readable(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    """Rows with `mean ± spread` cells."""
+    """The first rows, with `mean ± spread` cells. Nobody reads more; the CSV and JSON files have them all."""
     rows = []
-    for row in summary["rows"]:
-        cells = {
-            k: v if row["spread"][k] is None else f"{cell(v)} ± {row['spread'][k]:.2g}"
-            for k, v in row["values"].items()
-        }
-        rows.append({"labels": row["labels"] | {"n": row["n"]}, "values": cells})
+    for row in summary["rows"][:_READABLE_ROWS]:
+        spread = {name: f"{cell(row['values'][name])} ± {s:.2g}" for name, s in row["spread"].items() if s is not None}
+        rows.append({"labels": row["labels"] | {"n": row["n"]}, "values": row["values"] | spread})
     names = columns([row["labels"] for row in rows])
-    return [dict.fromkeys(names) | row for row in score_rows(rows)]
+    rows = [dict.fromkeys(names) | row for row in score_rows(rows)]
+    if (more := len(summary["rows"]) - len(rows)) > 0:
+        rows.append({names[0]: f"{more:,} more rows in summary.csv"})
+    return rows
 
 
 def _as_text(value: Any) -> Any:
@@ -140,16 +143,14 @@ def _as_text(value: Any) -> Any:
 
 
 def write(summary: dict[str, Any], folder: Path) -> list[str]:
-    rows = []
-    for row in summary["rows"]:
-        scores = {
-            key: value
-            for name in row["values"]
-            for key, value in ((name, row["values"][name]), (f"{name}_std", row["spread"][name]))
-        }
-        rows.append(row["labels"] | {"n": row["n"], "complete": summary["complete"]} | scores)
-    names, text = columns([*(row["labels"] for row in summary["rows"]), *rows]), io.StringIO()
-    csv.writer(text).writerows([map(_as_text, names), *([_as_text(row.get(name)) for name in names] for row in rows)])
+    rows, text = summary["rows"], io.StringIO()
+    labels, scores = (columns([row[part] for row in rows]) for part in ("labels", "values"))
+    spreads = columns([row["spread"] for row in rows])
+    writer = csv.writer(text)
+    writer.writerow(map(_as_text, [*labels, "n", "complete", *scores, *(f"{name}_std" for name in spreads)]))
+    for row in rows:
+        about = [*(_as_text(row["labels"].get(name)) for name in labels), row["n"], summary["complete"]]
+        writer.writerow([*about, *map(row["values"].get, scores), *map(row["spread"].get, spreads)])
     files = [folder / f"summary.{suffix}" for suffix in ("csv", "json", "html")]
     durable.write_text(files[0], text.getvalue())
     durable.write_json(files[1], summary)

@@ -73,7 +73,7 @@ def gpu(scratch):
         "--out",
         scratch / "tight",
         "train.steps=2",
-        "engine.memory_gb=11",
+        "engine.memory_gb=11.17",
     )
     row(
         "  peak memory when asked to fit 12 GB",
