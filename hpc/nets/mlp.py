@@ -11,7 +11,7 @@ _TIME_FREQUENCIES = 4
 
 
 class MLP(nn.Module):
-    """(batch, inputs), (batch,) in 0..1000 -> (batch, outputs).
+    """(batch, inputs), (batch,) in 0..16 -> (batch, outputs).
 
     Beside the inputs it sees sines and cosines of `features` random directions in the first `outputs` of them.
     Without those, thin structure takes many times longer to learn.
@@ -35,7 +35,7 @@ class MLP(nn.Module):
         }
 
     def forward(self, x: Tensor, condition: Tensor, label: None = None) -> Tensor:
-        time = condition[:, None] / 1000
+        time = condition[:, None] / 16
         with torch.autocast(x.device.type, enabled=False):
             angles = torch.cat(
                 [

@@ -17,6 +17,10 @@ from hpc.vtvfm.bridge import Hermite
 from hpc.vtvfm.config import Config
 from hpc.vtvfm.drawing import Drawer, block_size, state_shape
 
+#: The network's fastest wave in time turns this many radians from 0 to T. At the 1,000 that diffusion models use,
+#: the field ripples between a sampler's steps, and no sampler reaches its order.
+_TIME_SCALE = 16
+
 
 class Generator(Model):
     """In the observed regime the last channel is the tangent. Its `std` is the snapshot's over the time scale."""
@@ -49,7 +53,7 @@ class Generator(Model):
 
     def forward(self, x: Tensor, v: Tensor, t: Tensor, label: Tensor | None = None) -> Tensor:
         """a for standardised states, with one t in 0..T per sample."""
-        condition = t * (1000 / self.recipe.bridge.duration)
+        condition = t * (_TIME_SCALE / self.recipe.bridge.duration)
         if not self.recipe.model.precondition:
             return self._network([x, v], condition, label)
         on_x, on_v, rest = self._gaussian(t).view(3, len(t), 3, *[1] * (x.ndim - 1))

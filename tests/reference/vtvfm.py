@@ -60,7 +60,7 @@ def train_first_order(net, points, train, pair, seed=0):
         x0, x1 = torch.from_numpy(x0), torch.from_numpy(x1[pair(x0, x1, random.random(train.batch))])
         t = torch.from_numpy(random.random(train.batch, np.float32))
         optimizer.zero_grad()
-        (net(x0 + t[:, None] * (x1 - x0), 1000 * t) - (x1 - x0)).square().mean().backward()
+        (net(x0 + t[:, None] * (x1 - x0), 16 * t) - (x1 - x0)).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(net.parameters(), train.clip)
         optimizer.param_groups[0]["lr"] = train.lr_at(step, train.steps)
         optimizer.step()
@@ -73,6 +73,6 @@ def sample_first_order(net, x, calls):
     """The midpoint rule."""
     h = 2 / calls
     for step in range(calls // 2):
-        t = torch.full((len(x),), 1000 * step * h)
-        x = x + h * net(x + h / 2 * net(x, t), t + 500 * h)
+        t = torch.full((len(x),), 16 * step * h)
+        x = x + h * net(x + h / 2 * net(x, t), t + 8 * h)
     return x
