@@ -68,7 +68,9 @@ class UNet(nn.Module):
                 channels = width * multiplier
         self.final_norm = Norm(groups, channels)
         self.final_conv = Conv(dims, channels, outputs, zero=True)
-        self.to(memory_format=self.layout)  # type: ignore[call-overload]
+        for module in self.modules():  # a 1×1 kernel is the same in both layouts, and DDP would warn of odd strides
+            if isinstance(module, Conv) and module.reach:
+                module.weight.data = module.weight.data.contiguous(memory_format=self.layout)
 
     def set_wrap(self, wrap: Sequence[bool]) -> None:
         """Chooses the space axes on which every convolution sees the opposite side instead of zeros."""

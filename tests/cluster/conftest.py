@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 
@@ -8,3 +9,5 @@ def on_the_test_cluster():
     """These tests pre-empt and cancel jobs, so they never run against a site's own Slurm."""
     if not os.environ.get("EDDYLINE_TEST_CLUSTER"):
         pytest.skip("run these with `make test-cluster`")
+    yield
+    subprocess.run(["scancel", "--partition=main"], check=True)  # a failed test must not leave its jobs to the next

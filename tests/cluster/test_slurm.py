@@ -106,7 +106,7 @@ def test_plain_srun_and_bare_sbatch(training, serial, tmp_path):
 
 
 def test_a_time_out_and_a_pre_emption_end_in_the_unbroken_runs_weights(training, tmp_path):
-    job, run, site = tmp_path / "job", tmp_path / "run", profile(tmp_path, time=2, signal_delay=100)
+    job, run, site = tmp_path / "job", tmp_path / "run", profile(tmp_path, time=20, signal_delay=100)
     command = [
         *training,
         "train.steps=100000",
@@ -127,8 +127,12 @@ def test_a_time_out_and_a_pre_emption_end_in_the_unbroken_runs_weights(training,
     until(lambda: len(metrics(run)) > 5, every=0.2)
     assert states(job)["train"].keys() >= {"step", "loss", "eta"}
     slurm("sbatch", "--wait", "-p", "urgent", "-N2", "--exclusive", "--output", os.devnull, "--wrap", "true")
-    until(lambda: any("SIGTERM" in line for line in stops()), every=0.5)
-    until(lambda: "SIGUSR2" in stops()[-1], timeout=200, every=0.5)
+    assert "SIGTERM" in stops()[0]
+    until(lambda: resumed(1), timeout=200, every=0.2)
+    # The limit is brought near only now, so that it cannot come before the pre-emption or the cancellation.
+    slurm("scontrol", "update", f"JobId={ids(job)['train']}", "TimeLimit=2")
+    until(lambda: "SIGUSR2" in stops()[-1], timeout=200, every=0.2)
+    slurm("scontrol", "update", f"JobId={ids(job)['train']}", "TimeLimit=20")
     until(lambda: resumed(len(stops())), timeout=200, every=0.2)
     cli("cancel", job)
     assert settled(job)["train"]["state"] == "cancelled"
