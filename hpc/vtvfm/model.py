@@ -17,8 +17,7 @@ from hpc.vtvfm.bridge import Hermite
 from hpc.vtvfm.config import Config
 from hpc.vtvfm.drawing import Drawer, block_size, state_shape
 
-#: The network's fastest wave in time turns this many radians from 0 to T. At the 1,000 that diffusion models use,
-#: the field ripples between a sampler's steps, and no sampler reaches its order.
+#: The network's fastest wave in time turns this many radians from 0 to T, so that a sampler's steps resolve it.
 _TIME_SCALE = 16
 
 

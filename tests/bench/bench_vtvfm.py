@@ -170,4 +170,5 @@ def vtvfm_fields(scratch):
         )
         for key in floor:
             row(f"  {key}", ours[key], "", detail=f"truth against truth {floor[key]:.3g}; white noise {noise[key]:.3g}")
-    compare_samplers("ns2d", folder / "ns2d", 4)
+    for name in ("cifar", "ns2d"):
+        compare_samplers(name, folder / name, 4)
