@@ -69,4 +69,5 @@ def _fields(store: Store, frame: int) -> Figure:
         shown = energy > energy.max() * 1e-12 if len(energy) else slice(None)
         last.loglog(k[shown], energy[shown])
     last.set(title="spectrum", xlabel="k", ylabel="E(k)")
+    last.tick_params(which="minor", labelbottom=False)
     return figure
