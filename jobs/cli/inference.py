@@ -13,7 +13,19 @@ from datastore import InputError
 from datastore.progress import Progress
 from jobs import launch
 from jobs.cli.data import write_store
-from jobs.cli.options import AllowMismatch, Json, Nproc, OtherStore, Overrides, Overwrite, Part, RunReference, TimeLimit
+from jobs.cli.options import (
+    AllowMismatch,
+    Json,
+    Nproc,
+    OtherStore,
+    Overrides,
+    Overwrite,
+    Part,
+    Results,
+    RunReference,
+    Split,
+    TimeLimit,
+)
 from jobs.output import emit, fields, score_rows, table
 from jobs.spawn import fan_out
 
@@ -82,9 +94,9 @@ def evaluate(
     run: RunReference,
     overrides: Overrides = None,
     store: OtherStore = None,
-    split: Annotated[str | None, Option(help="train, val, test or all. [default: test]")] = None,
+    split: Split = None,
     rounds: Annotated[int | None, Option(min=1, help="Short for rounds=N.")] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="[default: RUN/evaluations]")] = None,
+    out: Results = None,
     part: Part = None,
     nproc: Nproc = 1,
     time_limit: TimeLimit = None,
@@ -100,8 +112,8 @@ def replay(
     run: RunReference,
     overrides: Overrides = None,
     store: OtherStore = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="[default: RUN/evaluations]")] = None,
-    split: Annotated[str | None, Option(help="train, val, test or all. [default: test]")] = None,
+    out: Results = None,
+    split: Split = None,
     trajectories: Annotated[
         list[str] | None, Option(help="Such as re=12675,21600 or index=3; may be repeated.")
     ] = None,

@@ -15,3 +15,5 @@ AllowMismatch = Annotated[bool, Option("--allow-mismatch", help="Accept a store 
 Nproc = Annotated[int, Option(min=1, help="Start this many ranks on this machine.")]
 TimeLimit = Annotated[str | None, Option(help="Save and stop before this much time has passed: minutes or H:MM:SS.")]
 Part = Annotated[str | None, Option(metavar="I/N", help="Do only part I (from 0) of N. The last to finish merges.")]
+Split = Annotated[str | None, Option(help="train, val, test or all. [default: test]")]
+Results = Annotated[Path | None, Option(metavar="DIR", help="[default: RUN/evaluations]")]
