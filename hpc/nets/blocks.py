@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from . import winograd
+
 #: What the backward pass computes again instead of keeping: nothing, the norms and activations, or whole blocks.
 Recompute = Literal["none", "norms", "blocks"]
 
@@ -37,6 +39,10 @@ class _Wrap(torch.autograd.Function):
         return gradient[ctx.inner].contiguous(memory_format=layout(gradient.ndim - 2)), None
 
 
+def _wrapped(x: Tensor, wrap: tuple[bool, ...]) -> Tensor:
+    return _Wrap.apply(x, wrap) if any(wrap) else x
+
+
 def layout(dims: int) -> torch.memory_format:
     return torch.channels_last if dims == 2 else torch.channels_last_3d
 
@@ -62,20 +68,29 @@ class Conv(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.reach and any(self.wrap):
-            x = _Wrap.apply(x, self.wrap)
         padding = [(3 if self.up else 0) if wraps else self.reach for wraps in self.wrap]
+        if self.weight.shape[2:] == (3, 3, 3) and self.stride == 1 and winograd.pays(x):
+            x = _wrapped(x, (False, *self.wrap[1:]))
+            return winograd.Winograd.apply(x, self.weight, self.bias, self.wrap[0], padding[1:])
+        x = _wrapped(x, self.wrap) if self.reach else x
         return self._function(x, self.weight, self.bias, self.stride, padding)
 
 
 class Norm(nn.GroupNorm):
     """Group normalisation followed by GELU, keeping the input's precision and memory layout."""
 
+    fused = False
+
+    def fuse(self) -> None:
+        """Has torch.compile join the reductions, the scaling and GELU, for each shape as it is first met."""
+        self.fused = True
+        self.compile(dynamic=False, recompile_limit=256)
+
     def forward(self, x: Tensor) -> Tensor:
         return F.gelu(self.normalised(x))
 
     def normalised(self, x: Tensor) -> Tensor:
-        return super().forward(x) if x.is_cpu else self.by_moments(x)
+        return super().forward(x) if x.is_cpu and not self.fused else self.by_moments(x)
 
     def by_moments(self, x: Tensor) -> Tensor:
         """The same normalisation from ordinary reductions.

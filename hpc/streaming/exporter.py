@@ -11,9 +11,7 @@ from datastore import InputError
 from datastore.durable import replacing
 
 MODULES = [
-    "nets/blocks.py",
-    "nets/unet.py",
-    "nets/fno.py",
+    *(f"nets/{name}.py" for name in ("winograd", "blocks", "unet", "fno")),
     *(f"streaming/{name}.py" for name in ("predictor", "adapters", "live", "harness")),
 ]
 _LIMIT = 256_000_000
