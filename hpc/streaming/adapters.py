@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .predictor import Predictor, mean_and_variance, measured, variance
+from .predictor import Predictor, variance
 
 
 class Step(NamedTuple):
@@ -37,7 +37,7 @@ class Adapter:
         self.predictor, self.settings = predictor, settings
 
     def learn(self, step: Step, target: Tensor) -> float | None:
-        """Takes in the truth for an earlier step, and may return a loss."""
+        """Takes in the truth for the step that was last finished, and may return a loss."""
         return None
 
     def finish(self, step: Step) -> Forecast:
@@ -57,7 +57,7 @@ def smooth(field: Tensor, side: float) -> Tensor:
     return field
 
 
-def _rescaled(forecast: Tensor, energy: Tensor, power: float = 1.0) -> Tensor:
+def rescaled(forecast: Tensor, energy: Tensor, power: float = 1.0) -> Tensor:
     """Multiplies the deviation from the time mean by (energy / its own)^(power/2), clipped and smoothed."""
     mean = forecast.mean(0, keepdim=True)
     ratio = (energy / (variance(forecast) + 1e-12)).pow(power / 2).clamp(0.2, 5)
@@ -75,7 +75,7 @@ class E033(Adapter):
 
     def finish(self, step: Step) -> Forecast:
         forecast = (
-            step.forecast if self.averages is None else _rescaled(step.forecast + self.averages[0], self.averages[1])
+            step.forecast if self.averages is None else rescaled(step.forecast + self.averages[0], self.averages[1])
         )
         reach = 0.020 * forecast.abs() + 0.140 * self.settings["sigma"]
         return Forecast(forecast, forecast - reach, forecast + reach)
@@ -107,75 +107,3 @@ class Descent(Adapter):
     def undo(self) -> None:
         for parameter, original in zip(self.parameters, self.originals, strict=True):
             parameter.requires_grad_(False).copy_(original)
-
-
-class Calibrated(Adapter):
-    """Corrections that are shrunk while there is little to go on, and intervals that maximise the expected score.
-
-    An element's error is modelled as (its cell's scale) × (its lead's factor) × z. The scales and the distribution of
-    z are running estimates, so the tails are as heavy as the data's. The half-width h then maximises
-    P(|error| ≤ h)·exp(-2h/σ), around a centre that the rescaling of fluctuations has not disturbed.
-    """
-
-    BINS, REACH, DECAY = 96, 8.0, 0.9
-
-    def __init__(self, predictor: Predictor, settings: dict[str, Any]) -> None:
-        super().__init__(predictor, settings)
-        self.sums: dict[str, Tensor] = {}
-        self.z = torch.linspace(0, self.REACH, self.BINS + 1, device=predictor.statistics.device)[1:]
-        self.counts = torch.exp(-self.z) * 100  # Laplace's distribution, until there are errors to count
-        self.scales = torch.logspace(-3, 2, 128, device=self.z.device)  # in units of σ
-
-    def _add(self, name: str, value: Tensor) -> None:
-        self.sums[name] = self.DECAY * self.sums[name] + value if name in self.sums else value
-
-    def _centre(self, step: Step) -> Tensor:
-        """Where a cell was just masked the forecast is pulled towards zero, but only measured values are scored."""
-        if step.centre is not step.forecast:
-            return step.centre
-        sound = (smooth(measured(step.window[-4:]).amin(0), 1.0) > 0.99).to(step.centre.dtype)
-        usual = mean_and_variance(step.past)[0]
-        return torch.lerp(usual + 0.5 * (step.centre - step.centre.mean(0)), step.centre, sound)
-
-    def _shift(self, name: str, count: Tensor) -> Tensor:
-        return self.settings["bias"] * self.sums[name] / (count + 1)
-
-    def _guess(self, step: Step) -> tuple[Tensor, Tensor]:
-        """The intervals' centres, and the mean absolute error expected of each."""
-        centre, spread = self._centre(step), mean_and_variance(step.past)[1].sqrt()
-        prior = 0.5 * spread + 0.1 * spread.mean() + 1e-12
-        if not self.sums:
-            return centre, smooth(prior, 0.5).expand_as(centre)
-        scale = smooth(self.sums["error"] + 0.5 * prior, 0.5) / smooth(self.sums["seen"] + 0.5, 0.5)
-        return centre + self._shift("offset", self.sums["seen"]), scale * self.sums["lead"] / (
-            self.sums["lead"].mean(0) + 1e-12
-        )
-
-    def learn(self, step: Step, target: Tensor) -> None:
-        valid, (centre, scale) = measured(target), self._guess(step)
-        error = (target - centre).abs() * valid
-        z = torch.where(valid > 0, error / (scale + 1e-12), -1)
-        self.counts = self.DECAY * self.counts + torch.histc(z.clamp(max=self.REACH), self.BINS, 0, self.REACH)
-        self._add("lead", (error / (scale.mean(0) + 1e-12)).clamp(max=4).mean((1, 2), keepdim=True))
-        self._add("error", error.mean(0))
-        self._add("seen", valid.mean(0))
-        self._add("offset", ((target - self._centre(step)) * valid).mean(0))
-        self._add("bias", (target - step.forecast).mean(0))
-        self._add("energy", variance(target))
-        self._add("windows", target.new_ones(()))
-
-    def finish(self, step: Step) -> Forecast:
-        forecast, sigma = step.forecast, self.settings["sigma"]
-        if self.sums:
-            forecast = forecast + self._shift("bias", self.sums["windows"])
-        if self.settings["rescale"]:
-            energy = (self.sums.get("energy", 0) + variance(step.window)) / (self.sums.get("windows", 0) + 1)
-            forecast = _rescaled(forecast, energy, self.settings["rescale"])
-        centre, scale = self._guess(step)
-        best = self.z[(self.counts.cumsum(0).log() - 2 * self.scales[:, None] * self.z).argmax(1)]
-        position = ((scale / sigma + 1e-30).log10() + 3) * (len(self.scales) - 1) / 5
-        reach = scale * best[position.round().clamp(0, len(self.scales) - 1).long()]
-        return Forecast(forecast, centre - reach, centre + reach)
-
-
-ADAPTERS = {"none": Adapter, "e033": E033, "last_layer": Descent, "whole_model": Descent, "calibrated": Calibrated}

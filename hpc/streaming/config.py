@@ -53,8 +53,8 @@ class Scoring(Settings):
 class Evaluate(Scoring):
     adapter: Literal["none", "e033", "last_layer", "whole_model", "calibrated"] = "calibrated"
     lr: PositiveFloat = 1e-4
-    bias: NonNegativeFloat = 0.5
-    rescale: NonNegativeFloat = 0.5
+    blend: bool = True
+    rescale: NonNegativeFloat = 0.65
     trajectories: list[str] = Field(default=[])
 
 

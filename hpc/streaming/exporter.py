@@ -12,7 +12,7 @@ from datastore.durable import replacing
 
 MODULES = [
     *(f"nets/{name}.py" for name in ("winograd", "blocks", "unet", "fno")),
-    *(f"streaming/{name}.py" for name in ("predictor", "adapters", "live", "harness")),
+    *(f"streaming/{name}.py" for name in ("predictor", "adapters", "calibrated", "live", "harness")),
 ]
 _LIMIT = 256_000_000
 _ENTRY = '''"""A RealPDE Track 2 submission, exported by Eddyline."""

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from ..nets.fno import FNO
-from .adapters import ADAPTERS, Forecast, Step
+from .adapters import E033, Adapter, Descent, Forecast, Step
+from .calibrated import Calibrated
 from .predictor import Predictor, moments
+
+ADAPTERS = {"none": Adapter, "e033": E033, "last_layer": Descent, "whole_model": Descent, "calibrated": Calibrated}
 
 
 def is_sound(window: Tensor) -> bool:
@@ -76,17 +79,16 @@ class Stream:
         forecast, lower, upper = self._adapter.finish(self._last)
         return Forecast(forecast.clone(), lower, upper)
 
-    def _network(self, window: Tensor, past: Tensor) -> list[Tensor]:
+    def _network(self, window: Tensor, past: Tensor) -> tuple[Tensor, ...]:
         with torch.autocast(self._device.type, self._dtype, enabled=self._dtype is not None, cache_enabled=False):
             forecast, centre = self._predictor(window[None], past[None])
-        return [forecast[0]] if centre is forecast else [forecast[0], centre[0]]
+        return forecast[0], centre[0]
 
-    def _predict(self, window: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+    def _predict(self, window: Tensor, past: Tensor) -> tuple[Tensor, ...]:
         on_graph = self._device.type == "cuda" and not self._kind.trains
-        outputs = self._replayed(window, past) if on_graph else self._network(window, past)
-        return outputs[0], outputs[-1]
+        return self._replayed(window, past) if on_graph else self._network(window, past)
 
-    def _replayed(self, *inputs: Tensor) -> list[Tensor]:
+    def _replayed(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The network as a CUDA graph: at batch 1, launching its kernels one by one takes longer than running them."""
         if self._graph is None or self._graph[1][0].shape != inputs[0].shape:
             graph, held, side = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs], torch.cuda.Stream()
@@ -101,4 +103,4 @@ class Stream:
         for place, tensor in zip(held, inputs, strict=True):
             place.copy_(tensor)
         graph.replay()
-        return [tensor.clone() for tensor in outputs]
+        return tuple(tensor.clone() for tensor in outputs)

@@ -14,10 +14,11 @@ import datastore
 import hpc
 from hpc.importing import import_checkpoint
 from hpc.streaming import scores
-from hpc.streaming.adapters import ADAPTERS
+from hpc.streaming.calibrated import Blend, Calibrated
 from hpc.streaming.config import Scoring
 from hpc.streaming.exporter import MODULES
 from hpc.streaming.harness import ORGANISERS
+from hpc.streaming.live import ADAPTERS
 from hpc.streaming.task import StreamingTask
 from jobs.recipes import resolve
 from tests.reference import streaming as plain
@@ -56,6 +57,15 @@ def test_the_official_scores():
     )["sps"]
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4)
     assert "no array named target" in refused("score", case / "predictions.npz", case / "predictions.npz")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_scores_match_their_plain_form(seed):
+    forecast, truth = 0.02 * np.random.default_rng(seed).standard_normal((2, 3, 20, 32, 64, 2)) + 0.1
+    truth[truth < 0.07] = 0
+    sums = [scores.window_sums(f, (f - 0.01, f + 0.02), t, Scoring()) for f, t in zip(forecast, truth, strict=True)]
+    expected = plain.official_scores(forecast, forecast - 0.01, forecast + 0.02, truth)
+    assert {key: scores.from_sums(sums)[key] for key in expected} == pytest.approx(expected)
 
 
 def test_final_and_invalid_forecasts():
@@ -149,18 +159,29 @@ def test_calibrated_intervals_find_the_best_width(model):
     """On pure noise around a perfect forecast, the best half-width is known."""
     from scipy.stats import norm
 
-    from hpc.streaming.adapters import Calibrated, Step
+    from hpc.streaming.adapters import Step
     from hpc.streaming.predictor import moments
 
-    adapter, sizes = Calibrated(model, {"sigma": 0.05, "bias": 0, "rescale": 0}), torch.tensor([0.002, 0.03])
+    adapter, sizes = Calibrated(model, {"sigma": 0.05, "blend": False, "rescale": 0}), torch.tensor([0.002, 0.03])
     level = torch.ones(20, 16, 16, 2)
     for _ in range(20):
         window = level + sizes * torch.randn(level.shape)
         step = Step(window, moments(window), level, level.clone())
+        adapter.finish(step)
         adapter.learn(step, level + sizes * torch.randn(level.shape))
     h = np.linspace(1e-4, 0.1, 2000)[:, None]
     best = h[((2 * norm.cdf(h / sizes.numpy()) - 1) * np.exp(-2 * h / 0.05)).argmax(0), 0]
     np.testing.assert_allclose((adapter.finish(step).upper - 1).mean((0, 1, 2)), best, rtol=0.1)
+
+
+def test_a_blend_finds_each_leads_weights():
+    torch.manual_seed(0)
+    blend, weights = Blend(torch.tensor([1.0, 0])), torch.randn(2, 5, 1, 1, 1)
+    for _ in range(30):
+        base, moving, steady = torch.randn(8, 8, 2), torch.randn(5, 8, 8, 2), torch.randn(8, 8, 2)
+        found, truth = blend(base, moving, steady), base + weights[0] * moving + weights[1] * steady
+        blend.learn(truth)
+    torch.testing.assert_close(found, truth, atol=0.1, rtol=0)
 
 
 @pytest.fixture(scope="module")

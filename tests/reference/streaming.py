@@ -92,3 +92,17 @@ def as_the_harness(model, statistics, windows):
         window = F.pad(torch.from_numpy(window), (0, 1))[None]
         forecast, info = model.ttt_step((window - mean) / std, (window - target_mean) / target_std if index else None)
         yield [(x * target_std + target_mean)[0, ..., :2].numpy() for x in (forecast, info["lower"], info["upper"])]
+
+
+def official_scores(forecast, lower, upper, truth):
+    """Of (window, time, 32 rows, 64 columns, u and v)."""
+    errors, reward = [], 0
+    for f, low, high, y in zip(*(x.astype(np.float64) for x in (forecast, lower, upper, truth)), strict=True):
+        probes = [(f[:, 8:25:2, column].mean(0), y[:, 8:25:2, column].mean(0)) for column in (13, 21, 29, 37)]
+        pairs = [(f, y), (f.var(0).sum(-1) / 2, y.var(0).sum(-1) / 2), *probes]
+        e1, e2, *columns = (np.linalg.norm(a - b) / max(np.linalg.norm(b), 1e-8) for a, b in pairs)
+        errors.append([e1, e2, np.mean(columns)])
+        accuracy = np.dot([0.5, 0.3, 0.2], 0.5 / (0.5 + np.array(errors[-1])))
+        reward += (accuracy * ((low <= y) & (y <= high)) * np.exp(-(high - low) / 0.0563870259))[y != 0].sum()
+    scores = dict(zip(("rel_l2", "tke", "mvpe"), 100 / (1 + 0.5 * np.mean(errors, 0)), strict=True))
+    return scores | {"sps": 100 * reward / np.count_nonzero(truth)}
