@@ -39,10 +39,8 @@ class NavierStokes:
 
     def force(self, modes: Tensor) -> Tensor:
         """Rescales the two largest shells to their fixed energies."""
-        energy = self.box.shell_energy(modes)
-        gain = torch.ones_like(energy)
-        gain[1:3] = (energy.new_tensor(FORCED_ENERGY) / energy[1:3]).sqrt()
-        return modes * gain.to(self.box.k.dtype)[self.box.shell]
+        energy = self.box.shell_energy(modes)[1:3]
+        return self.box.rescale(modes, (energy.new_tensor(FORCED_ENERGY) / energy).sqrt())
 
     def fields(self, modes: Tensor) -> Tensor:
         """(u, v, w, p) on the grid. The pressure has zero mean and solves ∇²p = -∂i∂j(ui uj)."""

@@ -62,6 +62,11 @@ class Box:
         energy = 0.5 * (modes.real.square() + modes.imag.square()).sum(0) * self.multiplicity
         return torch.bincount(self.shell.flatten(), energy.flatten().double())
 
+    def rescale(self, modes: Tensor, gains: Tensor) -> Tensor:
+        """Multiplies shells 1, 2, ... by `gains`, and leaves the mean and the later shells alone."""
+        table = torch.nn.functional.pad(gains, (1, 1), value=1).to(self.k.dtype)
+        return modes * table[self.shell.clamp_max(len(table) - 1)]
+
 
 def cross(a: Tensor, b: Tensor) -> Tensor:
     """a × b for (..., 3, z, y, x). Several times faster than torch.cross on an outer axis."""

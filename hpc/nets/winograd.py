@@ -76,7 +76,7 @@ class Winograd(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         even, odd = _planes(gradient)
         outputs = (even + odd, even - odd, even, odd)
-        of_inputs, of_filters, of_bias = [], [], []
+        of_inputs, of_filters, of_bias = list[Any](), list[Tensor](), list[Any]()
         for u, w, g in zip(_inputs(x, ctx.wraps), _filters(weight, x.dtype), outputs, strict=True):
             geometry = ([len(w)], [1, 1], ctx.padding, [1, 1], False, [0, 0], 1)
             wanted = [ctx.needs_input_grad[0], True, not of_bias]

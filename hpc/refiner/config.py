@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from datastore import InputError, Store
 from datastore.settings import Settings
-from hpc.engine.config import Recipe
+from hpc.engine.config import Engine, Recipe
 
 
 class Network(Settings):
@@ -74,7 +74,12 @@ class Evaluate(Settings):
     seed: NonNegativeInt = 0
 
 
+class CubeEngine(Engine):
+    compile: bool = False
+
+
 class Config(Recipe):
+    engine: CubeEngine = CubeEngine()
     model: Network = Network()
     refine: Refinement = Refinement()
     data: Data = Data()

@@ -18,7 +18,7 @@ from hpc.engine.randomness import generator
 from hpc.nets.unet import UNet
 from hpc.refiner.config import Config
 from hpc.refiner.noise import colour
-from hpc.refiner.prior import box_of, solve
+from hpc.refiner.prior import SHELLS, Closure, box_of, solve
 
 
 class Context(NamedTuple):
@@ -33,7 +33,7 @@ class Context(NamedTuple):
 class Refiner(Model):
     scale: Tensor
     lag_scale: Tensor
-    viscosity: Tensor
+    closure: Tensor
 
     def __init__(self, recipe: Config, data: dict[str, Any]) -> None:
         super().__init__(data)
@@ -57,7 +57,7 @@ class Refiner(Model):
             self.register_buffer("scale", torch.ones(network.horizon, len(channels), 1, 1, 1))
             self.register_buffer("lag_scale", torch.ones(max(network.history, network.horizon), len(channels), 1, 1, 1))
         if self.has_prior:
-            self.register_buffer("viscosity", torch.zeros(()))
+            self.register_buffer("closure", torch.zeros(1 + SHELLS))
 
     def bind(self, store: Store) -> None:
         self.data = self.data | {"space": [cut.stop for cut in self.recipe.region(store)]}
@@ -69,8 +69,11 @@ class Refiner(Model):
         """The solver's forecast from standardised frames (batch, channel, z, y, x). Other scalars than p persist."""
         frames = self.physical(last)
         result = frames[:, None].repeat(1, self.horizon, 1, 1, 1, 1)
+        viscosity, *upkeep = self.closure.tolist()
         for frame, target in zip(frames, result, strict=True):
-            fields = solve(frame[self.velocity], self.spacing, self.viscosity.item(), self.data["dt"], self.horizon)
+            fields = solve(
+                frame[self.velocity], self.spacing, self.data["dt"], self.horizon, Closure(viscosity, tuple(upkeep))
+            )
             target[:, self.velocity] = fields[:, :3]
             if "p" in self.data["channels"]:
                 pressure = self.data["channels"].index("p")

@@ -13,9 +13,10 @@ from datastore.physics.spectral import energy_spectrum
 from hpc.engine import card
 from hpc.engine.randomness import generator, shuffled
 from hpc.engine.task import Batch, Cost, Setup, Task
+from hpc.nets.blocks import Norm
 from hpc.refiner.config import Config
 from hpc.refiner.model import Context, Refiner
-from hpc.refiner.prior import FINER, fit_viscosity
+from hpc.refiner.prior import FINER, fit_closure
 from hpc.refiner.symmetry import Symmetries
 
 _FITTING_WINDOWS = 4
@@ -79,10 +80,11 @@ class RefinerTask(Task):
         starts = [start + network.history - 1 for start in self._fitting(4)[1:3] or self._fitting(1)]
         windows = [self._frames(start, network.horizon + 1)[:, self._velocity] for start in starts]
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
-        self._viscosity, error = fit_viscosity([window.to(device) for window in windows], store.spacing, store.dt)
+        self._closure, error = fit_closure([window.to(device) for window in windows], store.spacing, store.dt)
         if error < 1:
             self.notes.append(
-                f"Solver prior: viscosity {self._viscosity:.3g}, {error**0.5:.2f} of persistence's velocity error."
+                f"Solver prior: viscosity {self._closure.viscosity:.3g}, upkeep of the largest shells "
+                f"{np.round(self._closure.upkeep, 2).tolist()}, {error**0.5:.2f} of persistence's velocity error."
             )
         else:
             self.notes.append(
@@ -95,7 +97,7 @@ class RefinerTask(Task):
         statistics = self.store.statistics()
         model.set_statistics(*(self.symmetries.shared_statistics(*statistics) if self.symmetries else statistics))
         if model.has_prior:
-            model.viscosity.fill_(self._viscosity)
+            model.closure.copy_(torch.tensor([self._closure.viscosity, *self._closure.upkeep]))
         if self.recipe.model.residual:
             self._fit_scales(model)
         return model
@@ -124,6 +126,9 @@ class RefinerTask(Task):
 
     def prepare(self, model: Refiner, setup: Setup) -> None:
         model.net.recompute = setup.recompute  # type: ignore[assignment]
+        for module in model.modules():
+            if self.recipe.engine.compile and isinstance(module, Norm):
+                module.fuse()
         self._room = setup.cache_bytes // 2 if model.has_prior else 0
         self._solutions: dict[int, Tensor] = {}
         self._loader = Loader(self.store, "train", setup.cache_bytes - self._room, model.statistics(), setup.threads)

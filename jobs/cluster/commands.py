@@ -80,6 +80,10 @@ class Upstream:
         return any(candidate in self.made for candidate in (path, *path.parents))
 
 
+#: Given the command, its ranks, whether all that it reads exists already, and what is still to come.
+Check = Callable[[Command, int, bool, Upstream], Any]
+
+
 def _check_train(command: Command, ranks: int, ready: bool, upstream: Upstream) -> Any:
     params = command.params
     recipe = recipes.resolve(params["recipe"], params["overrides"] or [])
@@ -98,19 +102,21 @@ def _check_train(command: Command, ranks: int, ready: bool, upstream: Upstream) 
     return recipe
 
 
-def _check_scoring(command: Command, ranks: int, ready: bool, upstream: Upstream) -> None:
-    from hpc.trained import with_inference_settings
+def _check_inference(make: Callable[[dict[str, Any]], Any], scores: bool = False) -> Check:
+    """`make` builds the command's work from its arguments, which checks them."""
 
-    if ready:
-        {"forecast": inference.forecast_from, "sample": inference.sampling_from}.get(
-            command.name, inference.evaluation_from
-        )(command.params)
-    elif recipe := upstream.made.get(command.paths(["run"])[0]):
-        recipe = with_inference_settings(
-            recipe.model_dump(), recipes.parse_overrides(command.params["overrides"] or [])
-        )
-        if command.name == "evaluate":
-            recipe.check_files()
+    def check(command: Command, ranks: int, ready: bool, upstream: Upstream) -> None:
+        from hpc.trained import with_inference_settings
+
+        if ready:
+            make(command.params)
+        elif recipe := upstream.made.get(command.paths(["run"])[0]):
+            overrides = recipes.parse_overrides(command.params["overrides"] or [])
+            recipe = with_inference_settings(recipe.model_dump(), overrides)
+            if scores:
+                recipe.check_files()
+
+    return check
 
 
 def _check_convert(command: Command, ranks: int, ready: bool, upstream: Upstream) -> None:
@@ -145,19 +151,19 @@ class Kind:
     #: The parameters that name what it reads and what it makes.
     reads: tuple[str, ...] = ()
     makes: tuple[str, ...] = ()
-    #: Given the command, its ranks, whether all that it reads exists already, and what is still to come.
-    check: Callable[[Command, int, bool, Upstream], Any] = lambda *_: None
+    check: Check = lambda *_: None
     ranks: bool = False
     gpu: bool = False
 
 
+_SCORING = Kind(("run", "store"), (), _check_inference(inference.evaluation_from, scores=True), ranks=True, gpu=True)
 KINDS = {
     "train": Kind(("store", "init"), ("out",), _check_train, ranks=True, gpu=True),
-    "evaluate": Kind(("run", "store"), (), _check_scoring, ranks=True, gpu=True),
-    "replay": Kind(("run", "store"), (), _check_scoring, ranks=True, gpu=True),
+    "evaluate": _SCORING,
+    "replay": _SCORING,
     "export": Kind(("run",), ("submission",)),
-    "sample": Kind(("run",), ("out",), _check_scoring, ranks=True, gpu=True),
-    "forecast": Kind(("run", "store"), ("out",), _check_scoring, gpu=True),
+    "sample": Kind(("run",), ("out",), _check_inference(inference.sampling_from), ranks=True, gpu=True),
+    "forecast": Kind(("run", "store"), ("out",), _check_inference(inference.forecast_from), gpu=True),
     "import": Kind(("checkpoint", "stats", "store"), ("out",)),
     "report": Kind(("folders",)),
     "collect": Kind(("folder",)),

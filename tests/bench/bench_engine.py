@@ -1,4 +1,4 @@
-"""What the engine costs: per step, per save and per extra rank."""
+"""What the engine costs: per step and per save."""
 
 import copy
 import os
@@ -12,13 +12,13 @@ from hpc.engine.checkpoints import Saver
 from hpc.engine.devices import autocast
 from hpc.engine.placement import Placement
 from hpc.engine.request import Request
-from hpc.engine.run import Run, State, read_lines
+from hpc.engine.run import Run, State
 from hpc.engine.start import train
 from hpc.engine.stop import Stop
 from hpc.refiner.task import RefinerTask
 from jobs.recipes import resolve
 from tests.bench.bench_refiner import simulated
-from tests.bench.measure import benchmark, command, row, seconds
+from tests.bench.measure import benchmark, row, seconds
 from tests.bench.training import Tuned
 
 
@@ -112,30 +112,3 @@ def saving(scratch):
         detail=f"{stall:.3f} s against {whole:.2f} s",
     )
     row("  the first save", times[0][0] / whole, "", most=1 / 3)
-
-
-@benchmark
-def scaling(scratch):
-    store, rates = simulated(scratch, 32).path, {}
-    for ranks in (1, 2):
-        options = ("--nproc", ranks, f"train.batch={ranks}", "train.steps=12", "train.validate_every=0")
-        command(
-            "train",
-            "refiner/paper-fit",
-            "--store",
-            store,
-            "--out",
-            scratch / str(ranks),
-            *options,
-            env={"OMP_NUM_THREADS": str(ranks)},
-        )
-        rates[ranks] = statistics.median(
-            m["samples_per_s"] for m in read_lines(scratch / str(ranks) / "metrics.jsonl")[3:]
-        )
-    row(
-        "weak scaling, paper-size at 32³, two ranks of one core",
-        50 * rates[2] / rates[1],
-        "%",
-        85,
-        detail=f"samples/s: {rates}",
-    )

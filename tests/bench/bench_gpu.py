@@ -8,7 +8,7 @@ import hpc
 from tests.bench.bench_refiner import against_plain, simulated
 from tests.bench.bench_streaming import streaming
 from tests.bench.bench_vtvfm import against_plain_objective
-from tests.bench.measure import command, experiment, interleaved, row
+from tests.bench.measure import command, experiment, gemm_rate, row
 from tests.support import EXACT, assert_agree, cli, metrics
 
 SIMULATIONS = {
@@ -54,17 +54,14 @@ def gpu(scratch):
         torch.cuda.get_device_name() if on_gpu else "No GPU: this is a rehearsal, and its figures say nothing of one."
     )
     check(scratch, device)
-    matrix = torch.randn(2 * [8192 if on_gpu else 1024], device=device, dtype=torch.bfloat16)
-    gemm = 8 * len(matrix) ** 3 / interleaved(lambda: [matrix @ matrix for _ in range(4)][-1][0, 0].item())[0]
+    gemm = gemm_rate(torch.device(device), torch.bfloat16)
     row("bf16 GEMM rate", gemm / 1e12, "TFLOP/s")
     store = simulated(scratch, 128 if on_gpu else 16)
-    row(
-        "  share of the GEMM rate in training",
-        100 * against_plain(store, 5 if on_gpu else None) / gemm,
-        "%",
-        40 if on_gpu else None,
-    )
-    torch.cuda.empty_cache()
+    for fused in ("false", "true"):
+        print(f"engine.compile={fused}", flush=True)
+        rate = against_plain(store, 5 if on_gpu else None, f"engine.compile={fused}")
+        row("  share of the GEMM rate in training", 100 * rate / gemm, "%", 40 if on_gpu else None)
+        torch.cuda.empty_cache()
     command(
         "train",
         "refiner/paper-fit",
@@ -82,5 +79,4 @@ def gpu(scratch):
         most=12,
     )
     against_plain_objective(scratch, 64 if on_gpu else 1, 2.5 if on_gpu else None)
-    if on_gpu:  # on a CPU this is already part of `make bench`
-        streaming(scratch / "speed")
+    streaming(scratch / "speed")

@@ -18,9 +18,9 @@ def simulated(scratch, n, frames=16, dt=0.01):
     return datastore.open(scratch / f"tgv{n}")
 
 
-def against_plain(store, least):
+def against_plain(store, least, *overrides):
     """Times a training step and a forecast, and gives the step's FLOP/s."""
-    tuned = Tuned("refiner/paper-fit", store)
+    tuned = Tuned("refiner/paper-fit", store, *overrides)
     trainer = plain.PlainTrainer(plain.PlainNet().to(tuned.device))
     window = torch.from_numpy(store.read(0, 10)).to(tuned.device)
     history, target = window[:5].flatten(0, 1)[None], window[5:].flatten(0, 1)[None]
@@ -35,7 +35,7 @@ def against_plain(store, least):
         lambda: plain.forecast(
             trainer.net, history, [0.01, 0.001], 2, torch.randn(2, *history.shape, device=tuned.device)
         ).cpu(),
-        repeats=1,
+        repeats=2,
     )
     ratio(f"paper-size forecast at {store.space[0]}³, K = 2, N = 2", *times, least=least and 3)
     return rate
@@ -43,7 +43,7 @@ def against_plain(store, least):
 
 @benchmark
 def refiner(scratch):
-    against_plain(simulated(scratch, 48), 2.5)
+    against_plain(simulated(scratch, 48), 3)
 
 
 @benchmark

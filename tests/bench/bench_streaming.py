@@ -14,7 +14,7 @@ from hpc.streaming.config import Scoring
 from hpc.streaming.harness import ORGANISERS
 from tests.bench.measure import benchmark, experiment, interleaved, ratio, row
 from tests.bench.study import on_each_core, result, simulated, trained, workplace
-from tests.bench.training import Tuned
+from tests.bench.training import Tuned, plain_fno_step
 from tests.reference import streaming as plain
 from tests.support import public
 
@@ -30,17 +30,8 @@ def streaming(scratch):
     store = datastore.open(simulated(scratch / "wake", "wake", "re=[10125]", "aoa=[10]", "frames=160"))
     windows = list(np.ascontiguousarray(store.read()[..., ::2, ::2].transpose(0, 2, 3, 1)).reshape(-1, 20, 32, 64, 2))
     tuned = Tuned("streaming/e033", store, "train.batch=1", "engine.precision=auto")
-    net = plain.PlainFNO(heads=("fc_mean", "fc_fluct")).to(tuned.device)
-    optimizer = torch.optim.Adam(net.parameters(), 2e-3)
-    standard = (torch.from_numpy(np.stack(windows[:2])) - torch.tensor(ORGANISERS[0])) / torch.tensor(ORGANISERS[1])
-    x, y = torch.nn.functional.pad(standard, (0, 1))[:, None].to(tuned.device)
-
-    def plain_step():
-        ((net(x) - y).square().sum() / y.square().sum()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return net.fc0.bias[0].item()  # which waits for a GPU
-
+    net = plain.PlainFNO(heads=("fc_mean", "fc_fluct"))
+    plain_step = plain_fno_step(tuned, net)
     ratio(f"FNO training step, {tuned.dtype}", *interleaved(tuned.step, plain_step, repeats=5), least=2.5)
     exact = Tuned("streaming/e033", store, "train.batch=1")
     ratio("FNO training step, torch.float32", *interleaved(exact.step, plain_step, repeats=9))
@@ -62,6 +53,8 @@ def streaming(scratch):
 
         outputs, times = ours(), interleaved(ours, lambda: list(plain.e033(net, ORGANISERS, windows[:-1])))
         ratio(f"adapted step, {name}", *(taken / len(outputs) for taken in times), least=least)
+        if tuned.device.type == "cuda":
+            row("  time", 1e3 * times[0] / len(outputs), "ms", most=1.5)
         if name == "fp32":
             row("  relative error", np.linalg.norm(outputs - expected) / np.linalg.norm(expected), "", most=1e-5)
         elif name == "bf16":

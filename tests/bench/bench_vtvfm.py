@@ -19,7 +19,7 @@ from hpc.nets.mlp import MLP
 from hpc.vtvfm import pairing, samplers, scores
 from tests.bench.measure import benchmark, experiment, interleaved, ratio, row
 from tests.bench.study import on_each_core, result, simulated, trained, workplace
-from tests.bench.training import Tuned
+from tests.bench.training import Tuned, plain_vtvfm_step
 from tests.reference import vtvfm as plain
 from tests.support import public, real_cifar
 
@@ -49,30 +49,16 @@ def vtvfm(scratch):
     assert pairing.marginal_error(theirs()) <= pairing.TOLERANCE
     times = interleaved(lambda: pairing.partners(sources, images, "sinkhorn", 0.3, uniform), theirs, repeats=9)
     ratio("pairing 256 CIFAR images, against POT's log-domain Sinkhorn", *times, least=3)
-    against_plain_objective(scratch, 16, 2)
+    against_plain_objective(scratch, 16, 2.5)
 
 
 def against_plain_objective(scratch, size, least):
     """On random pixels, which take as long as any."""
     pixels = np.random.default_rng(0).integers(256, size=(256, 3, 32, 32), dtype=np.uint8)
     tuned = Tuned("vtvfm/cifar10", image_store(scratch / "random", pixels, np.zeros(256), 256), f"train.batch={size}")
-    model = tuned.task.build().to(tuned.device, memory_format=torch.contiguous_format)
-    model.net.layout = torch.contiguous_format
-    optimizer, batch = (
-        torch.optim.Adam(model.parameters()),
-        {k: v.to(tuned.device) for k, v in tuned.task.batch(0, range(size)).items()},
-    )
-
-    def plain_step():
-        loss = sum(plain.losses(model, batch, 1, 0.02).values())
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
     ratio(
         f"paper-size CIFAR step, `full` objective, batch {size}",
-        *interleaved(tuned.step, plain_step, repeats=1),
+        *interleaved(tuned.step, plain_vtvfm_step(tuned), repeats=1),
         least=least,
     )
 

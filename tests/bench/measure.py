@@ -1,10 +1,17 @@
 """Timing, and the rows that benchmarks report."""
 
+import io
 import os
 import statistics
 import subprocess
+import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 
+import torch
+
+from jobs.cli import app
+from jobs.launch import die_on_signals
 from tests.support import EDDYLINE
 
 QUICK, SLOW = {}, {}
@@ -33,15 +40,34 @@ def interleaved(*works, repeats=3, warm=True):
     return [statistics.median(times) for times in zip(*rounds[warm:], strict=True)]
 
 
-def command(*arguments, program=EDDYLINE, env=None):
+#: Linux starts a child's peak at its parent's, so a small process stands between the benchmark and the command.
+_METER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20)
+"""
+
+
+def command(*arguments, env=None):
     """(seconds, peak GiB of the largest process) of a whole command."""
-    began = time.perf_counter()
-    line = [*map(str, program), *map(str, arguments)]
-    process = subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=os.environ | (env or {}))
-    said = process.stderr.read().decode()
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, said
-    return time.perf_counter() - began, usage.ru_maxrss / 2**20
+    line = [sys.executable, "-c", _METER, *EDDYLINE, *map(str, arguments)]
+    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | (env or {}))
+    assert done.returncode == 0, done.stderr
+    return tuple(map(float, done.stdout.split()))
+
+
+def in_process(*arguments):
+    """A command without the start of Python and its imports."""
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        app(list(map(str, arguments)), standalone_mode=False)
+    die_on_signals()
+
+
+def gemm_rate(device, dtype):
+    """FLOP/s of a large matrix product."""
+    matrix = torch.randn(2 * [8192 if device.type == "cuda" else 3072], device=device, dtype=dtype)
+    return 8 * len(matrix) ** 3 / interleaved(lambda: [matrix @ matrix for _ in range(4)][-1][0, 0].item())[0]
 
 
 def row(what, value, unit, least=None, most=None, detail=""):

@@ -1,4 +1,4 @@
-"""The product's own training step, callable one step at a time."""
+"""The product's own training step and the plain forms' steps, each callable one step at a time."""
 
 import copy
 
@@ -14,7 +14,9 @@ from hpc.engine.run import State
 from hpc.engine.stepper import Stepper
 from hpc.engine.task import Setup
 from hpc.methods import method
+from hpc.streaming.harness import ORGANISERS
 from jobs.recipes import resolve
+from tests.reference import streaming, vtvfm
 
 
 class Tuned:
@@ -35,3 +37,30 @@ class Tuned:
 
     def step(self):
         return self._stepper.step(self.state, list).values["loss"]
+
+
+def _stepping(loss, parameters, lr):
+    optimizer = torch.optim.Adam(parameters, lr)
+
+    def step():
+        value = loss()
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.item()  # which waits for a GPU
+
+    return step
+
+
+def plain_vtvfm_step(tuned):
+    model = tuned.task.build().to(tuned.device, memory_format=torch.contiguous_format)
+    model.net.layout = torch.contiguous_format
+    batch = {k: v.to(tuned.device) for k, v in tuned.task.batch(0, range(tuned.recipe.train.batch)).items()}
+    return _stepping(lambda: sum(vtvfm.losses(model, batch, 1, 0.02).values()), model.parameters(), 1e-3)
+
+
+def plain_fno_step(tuned, net=None):
+    net = (net or streaming.PlainFNO(tuned.recipe.model.width)).to(tuned.device)
+    batch, (mean, std) = tuned.task.batch(0, range(tuned.recipe.train.batch)), torch.tensor(ORGANISERS[:2])
+    x, y = (torch.nn.functional.pad((batch[k] - mean) / std, (0, 1)).to(tuned.device) for k in ("window", "target"))
+    return _stepping(lambda: (net(x) - y).square().sum() / y.square().sum(), net.parameters(), 2e-3)

@@ -7,6 +7,7 @@ import torch
 from datastore import InputError
 from datastore.physics.navier_stokes import FORCED_ENERGY
 from datastore.physics.spectral import Box, derivative, divergence, energy_spectrum
+from tests.reference.data import taylor_green
 from tests.support import public
 
 
@@ -18,6 +19,11 @@ def test_taylor_green_matches_the_published_curves(simulate):
         _, energy, _, enstrophy = reference[round(100 * t)]
         assert box.shell_energy(modes).sum() == pytest.approx(energy, rel=0.005)
         assert t > 3 or box.shell_energy(box.curl(modes)).sum() == pytest.approx(enstrophy, rel=0.01)
+
+
+def test_the_solver_matches_its_plain_form(simulate):
+    store = simulate("tgv", n=15, frames=6, dt=0.1, viscosity=0.01)
+    np.testing.assert_allclose(store.read(), taylor_green(15, 0.01, 0.1, 6, 2), atol=1e-5)
 
 
 def test_forced_turbulence_is_solenoidal_and_its_pressure_solves_poisson(simulate):

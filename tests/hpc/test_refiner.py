@@ -17,7 +17,7 @@ from hpc.engine.randomness import generator
 from hpc.engine.task import Setup
 from hpc.nets.blocks import Conv, Norm
 from hpc.nets.unet import UNet
-from hpc.refiner import metrics
+from hpc.refiner import metrics, prior
 from hpc.refiner.config import Refinement
 from hpc.refiner.noise import colour
 from hpc.refiner.symmetry import Symmetries
@@ -85,6 +85,30 @@ def test_both_forms_of_the_norm_agree():
     norm, x = randomised(Norm(2, 6)), torch.randn(2, 6, 5, 4, 3).contiguous(memory_format=torch.channels_last_3d) + 3
     torch.testing.assert_close(F.gelu(norm.by_moments(x)), norm(x))
     assert norm.by_moments(x.bfloat16()).is_contiguous(memory_format=torch.channels_last_3d)
+
+
+def test_compiled_norms_give_the_same_gradients(turbulence):
+    found = []
+    for setting in ("false", "true"):
+        torch.manual_seed(0)
+        task, model = prepared(turbulence, "model.multipliers=[1]", f"engine.compile={setting}", recompute="norms")
+        task.loss(model, task.batch(0, range(1)))["loss"].backward()
+        found.append([parameter.grad for parameter in model.parameters()])
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("wrap", [(False, False, False), (True, True, True), (True, False, True), (False, True, False)])
+def test_winograd_gives_the_plain_convolution_and_its_gradients(wrap):
+    torch.manual_seed(0)
+    conv, x = Conv(3, 16, 3).double(), torch.randn(2, 16, 14, 19, 17, dtype=torch.float64, requires_grad=True)
+    conv.wrap, padded = wrap, x
+    for axis, wraps in enumerate(wrap):
+        padded = F.pad(padded, [int(side // 2 == 2 - axis) for side in range(6)], "circular" if wraps else "constant")
+    outputs = conv(x), F.conv3d(padded, conv.weight, conv.bias)
+    assert "Winograd" in outputs[0].grad_fn.name()
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), [x, *conv.parameters()]) for y in outputs))
 
 
 def test_periodic_padding():
@@ -187,6 +211,16 @@ def test_each_symmetry_maps_a_solution_to_a_solution(shape, orders):
         for flips in np.ndindex(2, 2, 2):
             moved = symmetries.apply(solution, [*order, *flips, 1, 5, 2])
             torch.testing.assert_close(evolve(moved[0, :3]), moved, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("flow", "settings", "upkeep"), [("fit", {"spinup": 1}, 1), ("tgv", {"spinup": 2}, 0)])
+def test_the_prior_learns_from_the_frames_whether_the_large_scales_are_kept_up(simulate, flow, settings, upkeep):
+    store = simulate(flow, n=16, frames=12, viscosity=0.03, **settings)
+    velocity = torch.from_numpy(store.read())[:, :3]
+    closure, error = prior.fit_closure([velocity[:6]], store.spacing, store.dt)
+    assert closure.upkeep[1] == pytest.approx(upkeep, abs=0.25) and error < 0.1
+    forecast = prior.solve(velocity[6], store.spacing, store.dt, 5, closure)[-1, :3]
+    assert abs(forecast.square().sum() / velocity[-1].square().sum() - 1) < 0.03
 
 
 @pytest.mark.parametrize("periodic", [(True, True, True), (False, True, False)])
