@@ -42,6 +42,10 @@ VARIANTS = {
 }
 
 
+#: The paper's recipe is searched on the Taylor-Green vortex too.
+VARIANTS |= {f"tgv {name}": settings for name, settings in VARIANTS.items() if name.startswith("paper")}
+
+
 def errors(evaluation, name="model"):
     return [row["values"]["rmse"] for row in evaluation["rows"] if row["labels"]["forecast"] == name]
 
@@ -54,10 +58,11 @@ def show(name, values, more=""):
 def refiner_ingredients(scratch):
     """RMSE in rounds 1 to 3 on validation frames of FIT, after 120 steps of each variant on one seed."""
     folder = workplace(scratch)
-    store = simulated(folder / "fit.zarr", "fit", *UNDER_RESOLVED["fit"])
+    stores = {flow: simulated(folder / f"{flow}.zarr", flow, *settings) for flow, settings in UNDER_RESOLVED.items()}
 
     def one(name):
         (recipe, *overrides), run = VARIANTS[name], folder / name
+        store = stores["tgv" if name.startswith("tgv") else "fit"]
         seconds = trained(run, recipe, store, *REDUCED, *overrides, "train.steps=120", "train.validate_every=0")
         settings = [[], ["levels=0"]] if name.startswith(("K = 2", "paper")) else [[]]
         return seconds, [result("evaluate", run, "--split", "val", "stride=10", *extra) for extra in settings]
@@ -66,12 +71,28 @@ def refiner_ingredients(scratch):
         show(name, errors(scored[0]), f"{seconds:.0f} s")
         for without in scored[1:]:
             show("  the same weights at K = 0", errors(without))
-    for baseline in ("solver", "persistence"):
-        show(baseline, errors(scored[0], baseline))
+        for baseline in ("solver", "persistence") if name == "base, lr 1e-3" else ():
+            show(f"  {baseline}", errors(scored[0], baseline))
 
 
-#: Steps that take about five minutes of one core, with the learning rates that `refiner_ingredients` favours.
-CONTENDERS = {"default": (*DEFAULT, "train.steps=420"), "paper": (*PAPER, "train.lr=1e-3", "train.steps=680")}
+#: Steps that take about seven minutes of one core, with the learning rates that `refiner_ingredients` favours.
+CONTENDERS = {"default": (*DEFAULT, "train.steps=650"), "paper": (*PAPER, "train.lr=1e-3", "train.steps=1000")}
+
+
+@experiment
+def refiner_symmetries(scratch):
+    """Augmentation and periodic padding need more than one pass to show, so they get the comparison's length."""
+    folder = workplace(scratch)
+    store, (recipe, *settings) = simulated(folder / "fit.zarr", "fit", *UNDER_RESOLVED["fit"]), CONTENDERS["default"]
+    changes = {"default": [], "unaugmented": ["data.augment=false"], "unwrapped": ["model.periodic=false"]}
+
+    def one(name):
+        run = folder / f"fit-{name}-0"
+        seconds = trained(run, recipe, store, *REDUCED, *settings, *changes[name], "train.validate_every=0")
+        return seconds, result("evaluate", run, "--split", "val", "stride=10")
+
+    for name, (seconds, scored) in on_each_core(one, list(changes)):
+        show(name, errors(scored), f"{seconds:.0f} s")
 
 
 def drift(evaluation):
@@ -97,7 +118,7 @@ def refiner_comparison(scratch):
 
     def one(case):
         flow, name, seed = case
-        recipe, *overrides = CONTENDERS.get(name, (*DEFAULT, "train.steps=30", "train.warmup=5"))
+        recipe, *overrides = CONTENDERS.get(name, (*DEFAULT, "train.steps=60", "train.warmup=5"))
         run = folder / f"{flow}-{name}-{seed}"
         seconds = trained(run, recipe, stores[flow], *REDUCED, *overrides, f"seed={seed}", "train.validate_every=0")
         scored = {"": result("evaluate", run, *scoring[flow])}
