@@ -39,13 +39,13 @@ class Rollouts(Items):
         grid = (model.velocity, store.spacing, store.periodic)
         history = model.tensor(store.read(start, start + model.history, region))
         forecasts = model.rollout(history[None], generator(self._recipe.evaluate.seed, "evaluation", start))
-        solved = history[-1:]
+        solved, solvers = history[-1:], model.solvers(1)
         rounds = []
         for first in self.frames[item][:: model.horizon]:
             truth = model.tensor(store.read(first, first + model.horizon, region))
             entries = {"model": next(forecasts)[0], "persistence": history[-1].expand_as(truth)}
             if model.has_prior:
-                entries["solver"] = solved = model.physical(model.solved(model.standardise(solved[-1:]))[0])
+                entries["solver"] = solved = model.physical(model.solved(model.standardise(solved[-1:]), solvers)[0])
             record = {"truth": metrics.flow_sums(truth, *grid) | {"spectrum": metrics.spectrum(truth[-1], *grid)}}
             for name, frames in entries.items():
                 record[name] = metrics.error_sums(frames, truth, store.periodic) | metrics.flow_sums(frames, *grid)

@@ -18,7 +18,7 @@ from hpc.engine.randomness import generator
 from hpc.nets.unet import UNet
 from hpc.refiner.config import Config
 from hpc.refiner.noise import colour
-from hpc.refiner.prior import SHELLS, Closure, box_of, solve
+from hpc.refiner.prior import SHELLS, Closure, Solver, box_of
 
 
 class Context(NamedTuple):
@@ -65,15 +65,19 @@ class Refiner(Model):
         if self.data.get("file_axes"):
             self.transposition = store.attrs["transposition"]
 
-    def solved(self, last: Tensor) -> Tensor:
+    def solvers(self, count: int) -> list[Solver]:
+        """A new one for each sample of a batch; none if the model has no prior."""
+        if not self.has_prior:
+            return []
+        viscosity, *upkeep = self.closure.tolist()
+        return [Solver(self.spacing, self.data["dt"], Closure(viscosity, tuple(upkeep))) for _ in range(count)]
+
+    def solved(self, last: Tensor, solvers: Sequence[Solver] = ()) -> Tensor:
         """The solver's forecast from standardised frames (batch, channel, z, y, x). Other scalars than p persist."""
         frames = self.physical(last)
         result = frames[:, None].repeat(1, self.horizon, 1, 1, 1, 1)
-        viscosity, *upkeep = self.closure.tolist()
-        for frame, target in zip(frames, result, strict=True):
-            fields = solve(
-                frame[self.velocity], self.spacing, self.data["dt"], self.horizon, Closure(viscosity, tuple(upkeep))
-            )
+        for frame, target, solver in zip(frames, result, solvers or self.solvers(len(last)), strict=True):
+            fields = solver.forecast(frame[self.velocity], self.horizon)
             target[:, self.velocity] = fields[:, :3]
             if "p" in self.data["channels"]:
                 pressure = self.data["channels"].index("p")
@@ -118,11 +122,13 @@ class Refiner(Model):
         blank = context.features.new_zeros(batch, self.horizon, len(self.mean), *space)
         return self(blank, context, blank.new_zeros(batch), periodic)
 
-    def advance(self, history: Tensor, periodic: Sequence[bool], random: np.random.Generator) -> Tensor:
+    def advance(
+        self, history: Tensor, periodic: Sequence[bool], random: np.random.Generator, solvers: list[Solver]
+    ) -> Tensor:
         """One round in standardised units: (batch, history, ...) -> (batch, horizon, ...)."""
         settings, refine = self.recipe.evaluate, self.recipe.refine
         substeps = settings.substeps or refine.substeps
-        context = self.context(history)
+        context = self.context(history, self.solved(history[:, -1], solvers) if solvers else None)
         estimate = self.base_forecast(context, periodic)
         for level, sigma in enumerate(self.sigmas[: settings.levels], 1):
             if settings.project == "level":
@@ -172,10 +178,10 @@ class Refiner(Model):
             ]
         if self.has_prior and not all(periodic):
             raise InputError("this model corrects a spectral solver, so it needs a whole periodic box")
-        frames = self.standardise(history[:, -self.history :])
+        frames, solvers = self.standardise(history[:, -self.history :]), self.solvers(len(history))
         while True:
             with self.precision():
-                coming = self.advance(frames, periodic, random)
+                coming = self.advance(frames, periodic, random, solvers)
             frames = (
                 torch.cat([frames, coming], 1)[:, -self.history :]
                 if self.history > self.horizon

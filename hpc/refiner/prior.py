@@ -44,18 +44,30 @@ def _interpolated(velocity: Tensor, fine: Box) -> Tensor:
     return modes
 
 
-def solve(velocity: Tensor, spacing: Sequence[float], dt: float, frames: int, closure: Closure) -> Tensor:
-    """(3, z, y, x) -> (frames, 4, z, y, x): u, v, w and p after dt, 2·dt, ..., in physical units."""
-    box = box_of(tuple(FINER * n for n in velocity.shape[1:]), tuple(h / FINER for h in spacing), velocity.device)
-    solver = NavierStokes(box, closure.viscosity)
-    modes, found = box.project(_interpolated(velocity, box)), []
-    for _ in range(frames):
-        before, modes = modes, solver.advance(modes, dt, _MAX_STEPS)
-        if any(closure.upkeep):
-            lost = _loss(box, before, modes)
-            modes = box.rescale(modes, (lost * lost.new_tensor(closure.upkeep)).exp())
-        found.append(solver.fields(modes)[:, ::FINER, ::FINER, ::FINER].clone())
-    return torch.stack(found)
+class Solver:
+    """Follows one flow from round to round, and keeps the small scales that it has grown in between."""
+
+    def __init__(self, spacing: Sequence[float], dt: float, closure: Closure) -> None:
+        self._spacing, self._dt, self._closure = tuple(h / FINER for h in spacing), dt, closure
+        self._modes: Tensor | float = 0.0
+        self._sampled: Tensor | float = 0.0
+
+    def forecast(self, velocity: Tensor, frames: int) -> Tensor:
+        """(3, z, y, x) -> (frames, 4, z, y, x): u, v, w and p after dt, 2·dt, ..., in physical units.
+
+        The state is first moved by whatever `velocity` differs from the last frame that was given out.
+        """
+        box = box_of(tuple(FINER * n for n in velocity.shape[1:]), self._spacing, velocity.device)
+        equation, upkeep = NavierStokes(box, self._closure.viscosity), self._closure.upkeep
+        modes, found = box.project(_interpolated(velocity - self._sampled, box)) + self._modes, []
+        for _ in range(frames):
+            before, modes = modes, equation.advance(modes, self._dt, _MAX_STEPS)
+            if any(upkeep):
+                lost = _loss(box, before, modes)
+                modes = box.rescale(modes, (lost * lost.new_tensor(upkeep)).exp())
+            found.append(equation.fields(modes)[:, ::FINER, ::FINER, ::FINER].clone())
+        self._modes, self._sampled = modes, found[-1][:3]
+        return torch.stack(found)
 
 
 def _loss(box: Box, before: Tensor, after: Tensor) -> Tensor:
@@ -74,7 +86,7 @@ def fit_closure(windows: Sequence[Tensor], spacing: Sequence[float], dt: float) 
     persistence = sum((window[1:] - window[0]).square().mean().item() for window in windows)
 
     def forecasts(closure: Closure) -> list[Tensor]:
-        return [solve(window[0], spacing, dt, len(window) - 1, closure)[:, :3] for window in windows]
+        return [Solver(spacing, dt, closure).forecast(window[0], len(window) - 1)[:, :3] for window in windows]
 
     @cache
     def error(closure: Closure) -> float:

@@ -219,8 +219,16 @@ def test_the_prior_learns_from_the_frames_whether_the_large_scales_are_kept_up(s
     velocity = torch.from_numpy(store.read())[:, :3]
     closure, error = prior.fit_closure([velocity[:6]], store.spacing, store.dt)
     assert closure.upkeep[1] == pytest.approx(upkeep, abs=0.25) and error < 0.1
-    forecast = prior.solve(velocity[6], store.spacing, store.dt, 5, closure)[-1, :3]
+    forecast = prior.Solver(store.spacing, store.dt, closure).forecast(velocity[6], 5)[-1, :3]
     assert abs(forecast.square().sum() / velocity[-1].square().sum() - 1) < 0.03
+
+
+def test_the_prior_keeps_its_small_scales_between_rounds():
+    velocity, settings = torch.from_numpy(solenoidal(1, (8, 9, 10))[0, :3]), ([0.7] * 3, 0.2, prior.Closure(0.01))
+    whole, solver = prior.Solver(*settings).forecast(velocity, 4), prior.Solver(*settings)
+    middle = solver.forecast(velocity, 2)[-1, :3]
+    torch.testing.assert_close(solver.forecast(middle, 2), whole[2:], atol=1e-4, rtol=0)
+    assert (prior.Solver(*settings).forecast(middle, 2) - whole[2:]).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("periodic", [(True, True, True), (False, True, False)])
