@@ -67,7 +67,9 @@ def start_state(optimizer: torch.optim.Optimizer, train: Train, updates: int = 0
 
 def squared_norm(gradients: list[Tensor]) -> float:
     if gradients[0].is_cpu:  # the CPU's float32 norm drifts by 1e-4 over millions of values; its sum does not
-        return torch.stack([gradient.square().sum() for gradient in gradients]).sum(dtype=torch.float64).item()
+        # In pieces of about 4 MiB, since fresh memory for a large square costs more than the arithmetic.
+        pieces = (piece for whole in gradients for piece in torch.atleast_1d(whole).chunk(1 + (whole.nbytes >> 22)))
+        return torch.stack([piece.square().sum() for piece in pieces]).sum(dtype=torch.float64).item()
     return torch.stack(torch._foreach_norm(gradients)).double().square().sum().item()
 
 

@@ -32,8 +32,8 @@ class Tuned:
         plan = batching.plan(recipe, self.model, self.cost, 1, self.device, memory)
         self.task.prepare(self.model, Setup(self.device, plan.recompute, 2 << 30, ranks.threads))
         self.backend = DataParallel(Objective(self.task, self.model, self.device, self.dtype), recipe.train, ranks)
-        feed = Feed(self.task, plan, 0, self.device, 10**9)
-        self._stepper = Stepper(recipe, self.model, self.ema, self.backend, feed, ranks, 10**9)
+        self.feed = Feed(self.task, plan, 0, self.device, 10**9)
+        self._stepper = Stepper(recipe, self.model, self.ema, self.backend, self.feed, ranks, 10**9)
 
     def step(self):
         return self._stepper.step(self.state, list).values["loss"]
