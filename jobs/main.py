@@ -20,13 +20,16 @@ def main() -> None:
     except SystemExit as ending:
         if ending.code == 0:
             outcome.record({"state": "done", "status": 0, "result": output.emitted})
+            if mpi := sys.modules.get("mpi4py.MPI"):
+                mpi.Finalize()
+            _leave_group(0)
         raise
     except Exception as error:
         _fail(outcome.from_error(error))
 
 
 def _fail(ending: outcome.Outcome) -> None:
-    rank, size = launch.rank_and_size()
+    rank = launch.rank_and_size()[0]
     quiet = outcome.record(ending) and launch.spawned()  # the parent shows the first error of all its ranks
     if rank and not quiet and ending["state"] == "stopped":
         quiet = True
@@ -38,8 +41,17 @@ def _fail(ending: outcome.Outcome) -> None:
         label = "" if ending["state"] == "stopped" else "error: "
         who = f"rank {rank}: " if rank else ""
         print(ending.get("traceback", ""), "eddyline: ", label, who, ending["error"], sep="", file=sys.stderr)
-    if size > 1:  # a broken process group or MPI communicator may hang in its own clean-up
+    _leave_group(ending["status"])
+    sys.exit(ending["status"])
+
+
+def _leave_group(status: int) -> None:
+    """Ends a member of a process group at once, without the interpreter's shutdown.
+
+    A broken group may hang in its own clean-up. In a sound one, gloo's threads outlive the group, and one that frees
+    its last tensor during that shutdown aborts the process.
+    """
+    if launch.rank_and_size()[1] > 1 or "deepspeed" in sys.modules:
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(ending["status"])
-    sys.exit(ending["status"])
+        os._exit(status)

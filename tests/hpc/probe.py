@@ -1,5 +1,6 @@
 """A tiny method with planted faults, behind the real command line: python -m tests.hpc.probe train ..."""
 
+import atexit
 import os
 import signal
 import time
@@ -113,4 +114,6 @@ if __name__ == "__main__":
     from jobs.main import main
 
     methods.METHODS["probe"] = "tests.hpc.probe:METHOD"
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        atexit.register(os.abort)  # as a late gloo thread now and then does, if a rank lets the interpreter shut down
     main()
