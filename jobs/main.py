@@ -1,5 +1,7 @@
 """The entry point. Exit status: 0 done, 2 bad input or usage, 1 otherwise."""
 
+import atexit
+import gc
 import os
 import sys
 import time
@@ -12,6 +14,9 @@ _LEADER_FIRST_SECONDS = 5
 
 def main() -> None:
     child.tether()
+    # Full collections, while torch is imported and again at exit, would take a third of a short command's time.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     arguments = sys.argv[1:]
     if arguments and arguments[0].startswith("--local_rank"):  # the deepspeed launcher adds this
         del arguments[0]
