@@ -1,5 +1,6 @@
 """Ways to divide a store's frames into train, val and test."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ FRACTIONS = (0.7, 0.15, 0.15)
 
 def starts(spans: Sequence[range], length: int, stride: int = 1) -> np.ndarray:
     """The sorted, distinct first frames of the windows that fit inside any one of `spans`."""
-    found = [np.arange(span.start, span.stop - length + 1, stride) for span in spans]
-    return np.unique(np.concatenate([np.empty(0, np.int64), *found]))
+    fits = np.zeros(max((span.stop for span in spans), default=0), bool)
+    for span in spans:
+        fits[span.start : max(0, span.stop - length + 1) : stride] = True
+    return np.flatnonzero(fits)
 
 
 def parse_fractions(text: str) -> list[float]:
@@ -80,8 +83,10 @@ def from_flowrefiner(path: Path, time: np.ndarray, trajectories: Sequence[range]
     document = read_json(path)
 
     def frame(entry: Any) -> int:
-        if isinstance(entry, int):
+        if type(entry) is int:
             return entry
+        if not isinstance(entry, float | str) or not np.isfinite(float(entry)):
+            raise InputError(f"{path} lists {json.dumps(entry)}, which is neither a frame's number nor a time")
         nearest = int(np.abs(time - float(entry)).argmin())
         if abs(time[nearest] - float(entry)) > 1e-6 * max(1, abs(float(entry))):
             raise InputError(f"{path} lists the time {entry}, which the store does not have")

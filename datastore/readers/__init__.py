@@ -4,7 +4,8 @@ A reader is a module with `claims(file) -> bool` and `scan(files, options) -> So
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -27,12 +28,12 @@ class Reader(Protocol):
 _TIERS: list[list[Reader]] = [[cubes, jhtdb, realpde, cifar], [snapshots], [images], [points]]
 
 
-def _walk(path: Path) -> Iterator[Path]:
+def _walk(path: Path) -> Iterator[str]:
     """The visible files at or under `path`, leaving out stores."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if not path.is_dir():
-        yield path
+        yield str(path)
         return
 
     def unreadable(error: OSError) -> None:
@@ -46,7 +47,13 @@ def _walk(path: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
+        yield from (os.path.join(folder, name) for name in sorted(files) if not name.startswith("."))
+
+
+def _listing(paths: Iterable[Path]) -> dict[str, tuple[int, int]]:
+    """The size and the time of change of each regular file."""
+    names = (name for path in paths for name in _walk(path) if os.path.isfile(name))
+    return {name: ((stat := os.stat(name)).st_size, stat.st_mtime_ns) for name in names}
 
 
 class Files:
@@ -55,19 +62,25 @@ class Files:
     def __init__(self, paths: Sequence[Path], options: Options) -> None:
         self.paths, self.options = list(paths), options
         self.names = [str(path.resolve()) for path in paths]
+        self._listed: dict[str, tuple[int, int]] | None = None
 
-    def _files(self) -> list[Path]:
-        return list(dict.fromkeys(file for path in self.paths for file in _walk(path) if file.is_file()))
+    def _look(self, paths: Iterable[Path]) -> tuple[Reader | None, list[Path]]:
+        """What `_claimed` says of the files that are there now. They are opened again only if one has changed."""
+        if (listed := _listing(paths)) != self._listed:
+            self._present = {Path(name): stat for name, stat in listed.items()}
+            ((self._reader, self._files),) = self._claimed(self._present).items()
+            self._listed = listed
+        return self._reader, self._files
 
     def fingerprint(self) -> str:
-        data = [file for tier in self._claimed(self._files()).values() for file in tier]
-        stats = [(file.parent.resolve().name, file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in data]
+        folder = cache(lambda parent: Path(parent).resolve().name)
+        stats = [(folder(os.path.dirname(f)), f.name, *self._present[f]) for f in self._look(self.paths)[1]]
         return value_digest([sorted(stats), self.options.model_dump()])
 
     def packed(self) -> bool:
-        return None in self._claimed(self._files())
+        return self._look(self.paths)[0] is None
 
-    def _claimed(self, paths: list[Path]) -> dict[Reader | None, list[Path]]:
+    def _claimed(self, paths: Iterable[Path]) -> dict[Reader | None, list[Path]]:
         """The files of the one format that is present; or under None, the archives that may hold it."""
         files = [File(path) for path in paths]
         archives = [file.path for file in files if archive.claims(file)]
@@ -89,16 +102,15 @@ class Files:
         )
 
     def open(self, scratch: Path) -> Selection:
-        present = self._files()
-        ((reader, files),) = self._claimed(present).items()
+        reader, files = self._look(self.paths)
         if reader is None:
-            folders = [archive.unpack(file, scratch / str(index) / file.name) for index, file in enumerate(files)]
-            present = [file for folder in folders for file in _walk(folder)]
-            ((reader, files),) = self._claimed(present).items()
+            reader, files = self._look(
+                archive.unpack(f, scratch / str(index) / f.name) for index, f in enumerate(files)
+            )
         if reader is None:
             raise InputError(f"{files[0].name} is an archive inside an archive; unpack the outer one first")
         source = reader.scan(files, self.options)
-        if ignored := sorted(set(present) - set(files)):
+        if ignored := sorted(self._present.keys() - set(files)):
             names = ", ".join(file.name for file in ignored[:3]) + (", ..." if len(ignored) > 3 else "")
             source.layout.notes.append(f"Ignored {len(ignored)} other file(s): {names}")
         return Selection(source, self.options)

@@ -1,9 +1,11 @@
 """Folders of pictures: {train,val,test}/<class>/*.png or .jpg."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +28,18 @@ def image_layout(
     return Layout(form, "images", len(labels), list("rgb"), size, "uint8", label=label, classes=classes, splits=splits)
 
 
-def _split(path: Path) -> str:
-    return path.absolute().parent.parent.name.lower()
+@lru_cache(maxsize=4096)
+def _names(folder: str) -> tuple[str, str]:
+    return Path(folder).parent.name.lower(), Path(folder).name
+
+
+def _place(path: Path) -> tuple[str, str]:
+    """The split and the class that a file's folders name."""
+    return _names(os.path.dirname(os.path.join(os.getcwd(), path)))
 
 
 def claims(file: File) -> bool:
-    if _split(file.path) not in NAMES:
+    if _place(file.path)[0] not in NAMES:
         return False
     return file.suffix in (".png", ".jpg", ".jpeg") or file.head.startswith((b"\x89PNG", b"\xff\xd8\xff"))
 
@@ -53,14 +61,14 @@ def _picture(path: Path) -> Iterator[Image.Image]:
 
 class Pictures(Source):
     def __init__(self, files: list[Path], options: Options) -> None:
-        self.files = sorted(files, key=lambda p: (NAMES.index(_split(p)), _natural(p.stem), p.absolute().parent.name))
-        folders = [path.absolute().parent.name for path in self.files]
-        classes = sorted(set(folders), key=_natural)
-        labels = np.array([classes.index(folder) for folder in folders])
+        places = {path: _place(path) for path in files}
+        self.files = sorted(files, key=lambda p: (NAMES.index(places[p][0]), _natural(p.stem), places[p][1]))
+        classes = sorted({name for _, name in places.values()}, key=_natural)
+        numbers = {name: number for number, name in enumerate(classes)}
+        labels = np.array([numbers[places[path][1]] for path in self.files])
+        counts = Counter(split for split, _ in places.values())
         with _picture(self.files[0]) as picture:
-            self.layout = image_layout(
-                "image-folders", picture.size[::-1], labels, classes, Counter(map(_split, files))
-            )
+            self.layout = image_layout("image-folders", picture.size[::-1], labels, classes, counts)
 
     def read(self, frames: np.ndarray, channels: Sequence[int], region: Region, out: np.ndarray) -> None:
         for frame, target in zip(frames, out, strict=True):

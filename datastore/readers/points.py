@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
+
 from datastore.errors import InputError
 from datastore.readers.cells import NUMBER, Cells
 from datastore.readers.file import File
@@ -18,6 +20,7 @@ _SAMPLE_LINES = 200
 #: Few enough that the garbage collector does not go over the rows again and again.
 _BLOCK_ROWS = 256
 _MAX_BYTES = 1 << 29
+_ENCODING = "utf-8-sig"
 
 Row = tuple[int, list[str]]
 
@@ -94,6 +97,16 @@ def _chosen_set(path: Path, names: list[str], rows: Iterable[Row], wanted: str |
         raise InputError(f"{path} holds the sets {', '.join(islice(known, 30))}. Choose one with --dataset.")
 
 
+def _bare(path: Path, first: int, delimiter: str) -> np.ndarray | None:
+    """The table from line `first`, if it is nothing but finite numbers. NumPy reads such a one ten times as fast."""
+    try:
+        with path.open(encoding=_ENCODING) as file:
+            values = np.loadtxt(file, comments=None, delimiter=delimiter, skiprows=first - 1, ndmin=2)
+    except ValueError:
+        return None
+    return values if np.isfinite(values).all() else None
+
+
 def _read(path: Path, file: Iterator[str], options: Options) -> Source:
     top = list(islice(file, _SAMPLE_LINES))
     delimiter = _delimiter(top)
@@ -109,10 +122,15 @@ def _read(path: Path, file: Iterator[str], options: Options) -> Source:
     channels = [names[index] for index in columns]
     if not channels or any(names.count(name) > 1 for name in channels):
         raise InputError(f"{path} needs numeric columns with distinct names; it has {names}")
-    cells, rows = Cells(path, channels), chain(sample, rows)
-    while block := list(islice(rows, _BLOCK_ROWS)):
-        cells.add([line for line, _ in block], [row[index] for _, row in block for index in columns])
-    values = cells.values(options.decimal or cells.decimal_mark(delimiter))
+    point_is_decimal = options.decimal == "." if options.decimal else delimiter != ";"
+    may_be_bare = point_is_decimal and len(numeric) == len(names) and "dataset" not in map(str.lower, names)
+    if may_be_bare and (bare := _bare(path, sample[0][0], delimiter)) is not None and bare.shape[1] == len(names):
+        values = bare[:, columns]
+    else:
+        cells, rows = Cells(path, channels), chain(sample, rows)
+        while block := list(islice(rows, _BLOCK_ROWS)):
+            cells.add([line for line, _ in block], [row[index] for _, row in block for index in columns])
+        values = cells.values(options.decimal or cells.decimal_mark(delimiter))
     # Tables are often sorted, so no stretch of rows would be a fair sample to hold out.
     splits: Splits = {"train": [range(len(values))], "val": [], "test": []}
     layout = Layout("table", "points", len(values), channels, (), splits=splits)
@@ -128,7 +146,7 @@ def scan(files: list[Path], options: Options) -> Source:
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, the limit for a point table")
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding=_ENCODING) as file:
             return _read(path, file, options)
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path} is not a UTF-8 table ({error}). Save it as CSV UTF-8.") from error

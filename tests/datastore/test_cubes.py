@@ -159,3 +159,5 @@ def test_splits_change_the_statistics_and_no_shard(tmp_path):
     assert store.fields.file(0).stat().st_mtime_ns == written
     (tmp_path / "split.json").write_text(json.dumps(theirs | {"test_sequences": [{"frame_range": [22, 31]}]}))
     assert "22:31" in refused("data", "split", store.path, "--file", tmp_path / "split.json")
+    (tmp_path / "split.json").write_text(json.dumps(theirs | {"splits": {"train": [0, None]}}))
+    assert "lists null, which is neither" in refused("data", "split", store.path, "--file", tmp_path / "split.json")

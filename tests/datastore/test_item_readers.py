@@ -158,3 +158,19 @@ def test_doubtful_tables_are_refused(tmp_path, text, message):
 def test_other_tables(tmp_path, text, options):
     (tmp_path / "a.csv").write_text(text)
     assert convert(tmp_path / "a.csv", tmp_path / "s", **options).read().tolist() == [[1.5, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("late", "message"),
+    [("", None), ("x,y\n", None), (" , \n", None), ("1,inf\n", "line 604: 'inf'"), ("1,2,3\n", "line 604: 3 cells")],
+)
+def test_a_long_table_is_checked_to_its_end(tmp_path, late, message):
+    points = np.random.default_rng(0).standard_normal((900, 2), "f4")
+    lines = [f"{x},{y}\n" for x, y in points]
+    (tmp_path / "a.csv").write_text("".join(['"A title,\nin two lines"\n', "x,y\n", *lines[:600], late, *lines[600:]]))
+    if message:
+        with pytest.raises(InputError, match=message):
+            convert(tmp_path / "a.csv", tmp_path / "s")
+    else:
+        store = convert(tmp_path / "a.csv", tmp_path / "s", channels=["y", "x"])
+        np.testing.assert_array_equal(store.read(), points[:, ::-1])
