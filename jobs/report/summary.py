@@ -16,6 +16,7 @@ from jobs.report.html import render
 _SCORING = ("evaluate", "replay")
 _SUMMARISING = ("collect", "report")
 _READABLE_ROWS = 400
+_NAMED_RUNS = 6
 
 #: The labels that an evaluation's rows get, and the evaluation.
 Entry = tuple[dict[str, Any], dict[str, Any]]
@@ -113,6 +114,8 @@ def _from_runs(folder: Path) -> tuple[list[Entry], list[dict[str, str]]]:
     entries = []
     for members in groups.values():
         names = [os.path.relpath(run, folder) if run != folder else run.resolve().name for run, _ in members]
+        if len(names) > _NAMED_RUNS:  # each member carries the label, so its length must not grow with their number
+            names[_NAMED_RUNS - 1 :] = [f"{len(names) - _NAMED_RUNS + 1} more"]
         for _, result in members:
             labels = {"run": " + ".join(names), "store": Path(result["store"]).name} | result["changed"]
             entries.append((labels | ({"weights": result["choice"]} if result["choice"] else {}), result))
@@ -125,7 +128,7 @@ def readable(summary: dict[str, Any]) -> list[dict[str, Any]]:
     for row in summary["rows"][:_READABLE_ROWS]:
         spread = {name: f"{cell(row['values'][name])} ± {s:.2g}" for name, s in row["spread"].items() if s is not None}
         rows.append({"labels": row["labels"] | {"n": row["n"]}, "values": row["values"] | spread})
-    names = columns([row["labels"] for row in rows])
+    names = sorted(columns([row["labels"] for row in rows]), key=lambda name: name == "n")
     rows = [dict.fromkeys(names) | row for row in score_rows(rows)]
     if (more := len(summary["rows"]) - len(rows)) > 0:
         rows.append({names[0]: f"{more:,} more rows in summary.csv"})

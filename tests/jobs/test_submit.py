@@ -104,6 +104,10 @@ def test_parts_and_ranks_merge_to_the_serial_scores_and_text_stays_text(turbulen
         "True",
         serial["rows"][0]["values"]["rmse"],
     )
+    for copy in range(8):
+        shutil.copytree(run, run.with_name(f"r{copy}"))
+    row = cli_json("collect", run.parent)["rows"][0]
+    assert (row["labels"]["run"], row["n"]) == ("=cmd() + r0 + r1 + r2 + r3 + 4 more", 9)
 
 
 @pytest.mark.parametrize(
