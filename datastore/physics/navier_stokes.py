@@ -22,11 +22,13 @@ class NavierStokes:
     def __init__(self, box: Box, viscosity: float, forced: bool = False) -> None:
         self.box, self.viscosity, self.forced = box, viscosity, forced
         self._highest = (box.k * box.resolved).amax((1, 2, 3), keepdim=True)
+        self._resolved = box.resolved.to(box.gradient)
+        self._latest: tuple[Tensor, Tensor, Tensor] | None = None
 
     def advance(self, modes: Tensor, duration: float, max_steps: int = _MAX_STEPS) -> Tensor:
         """The coefficients (3, *modes) after `duration`, in as many steps as stability needs; NaN past `max_steps`."""
         while duration > 0:
-            needed = duration * (self.box.inverse(modes).abs() * self._highest).sum(0).max().item() / COURANT
+            needed = duration * (self._terms(modes)[0].abs() * self._highest).sum(0).max().item() / COURANT
             if not needed < max_steps:
                 return modes * math.nan
             steps = max(1, math.ceil(needed))
@@ -45,17 +47,21 @@ class NavierStokes:
     def fields(self, modes: Tensor) -> Tensor:
         """(u, v, w, p) on the grid. The pressure has zero mean and solves ∇²p = -∂i∂j(ui uj)."""
         box = self.box
-        u = box.inverse(modes)
-        head = -1j * (box.k * self._lamb(modes)).sum(0) * box.inverse_k2  # p + ½|u|²
+        u, lamb = self._terms(modes)
+        head = -(box.gradient * lamb).sum(0) * box.inverse_k2  # p + ½|u|²
         pressure = (head - box.forward(0.5 * u.square().sum(0))) * (box.resolved & (box.k2 > 0))
         return torch.cat([u, box.inverse(pressure)[None]])
 
-    def _lamb(self, modes: Tensor) -> Tensor:
-        box = self.box
-        return box.forward(cross(box.inverse(modes), box.inverse(box.curl(modes)))) * box.resolved
+    def _terms(self, modes: Tensor) -> tuple[Tensor, Tensor]:
+        """u on the grid, and (u × ω)^. A frame, the next step's length and its first stage all ask for the same."""
+        if self._latest is None or self._latest[0] is not modes:
+            box, self._latest = self.box, None
+            u = box.inverse(modes)
+            self._latest = modes, u, box.forward(cross(u, box.inverse(box.curl(modes)))).mul_(self._resolved)
+        return self._latest[1:]
 
     def _nonlinear(self, modes: Tensor) -> Tensor:
-        return self.box.project(self._lamb(modes))
+        return self.box.project(self._terms(modes)[1])
 
 
 def taylor_green(box: Box) -> Tensor:

@@ -115,7 +115,7 @@ class KuramotoSivashinsky(_Snapshots):
         kept = box.resolved & (box.k2 > 0)
 
         def nonlinear(modes: Tensor) -> Tensor:
-            slopes = box.inverse(1j * box.k * modes[..., None, :, :])
+            slopes = box.inverse(box.gradient * modes[..., None, :, :])
             return box.forward(-0.5 * slopes.square().sum(-3)) * kept
 
         return (box.k2 - box.k2.square()) * kept, nonlinear

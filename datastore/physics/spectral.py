@@ -5,6 +5,7 @@ Space is (z, y, x) or (y, x). A vector field has its components along x, y, z, i
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -30,7 +31,6 @@ class Box:
         k = torch.stack([grid * unit for grid, unit in zip(grids, units, strict=True)][::-1])
         #: Wavenumbers along x, y, z for first derivatives, (dimensions, *modes). A Nyquist mode's vanishes on the grid.
         self.k = k * torch.stack([2 * grid.abs() != n for grid, n in zip(grids, shape, strict=True)][::-1])
-        self._direction = self.k / self.k.square().sum(0).sqrt().clamp_min(1e-30)
         self.k2 = k.square().sum(0)
         self.inverse_k2 = torch.where(self.k2 > 0, 1 / self.k2, 0)
         #: The two-thirds rule: products of these modes never alias back onto them.
@@ -42,6 +42,16 @@ class Box:
         # A real FFT keeps one of each conjugate pair, except on the zero and Nyquist planes.
         self.multiplicity = torch.where((grids[-1] == 0) | (2 * grids[-1] == shape[-1]), 1.0, 2.0).to(dtype)
 
+    # These two are complex, since torch would otherwise convert a real factor anew for every product.
+    @cached_property
+    def gradient(self) -> Tensor:
+        """i k."""
+        return 1j * self.k
+
+    @cached_property
+    def _direction(self) -> Tensor:
+        return self.k / self.k.square().sum(0).sqrt().clamp_min(1e-30) + 0j
+
     def forward(self, field: Tensor) -> Tensor:
         """Fourier coefficients, scaled so that the zero mode is the mean."""
         return torch.fft.rfftn(field, dim=self.dims, norm="forward")
@@ -51,11 +61,12 @@ class Box:
 
     def project(self, modes: Tensor) -> Tensor:
         """Leray projection: û - k (k·û) / |k|²."""
-        return modes - self._direction * (self._direction * modes).sum(self.dims[0] - 1, keepdim=True)
+        along = (self._direction * modes).sum(self.dims[0] - 1, keepdim=True)
+        return torch.addcmul(modes, self._direction, along, value=-1)
 
     def curl(self, modes: Tensor) -> Tensor:
         """i k × û, in three dimensions."""
-        return 1j * cross(self.k, modes)
+        return cross(self.gradient, modes)
 
     def shell_energy(self, modes: Tensor) -> Tensor:
         """½|û|² of (components, *modes), summed by shell. Over all shells it adds up to the mean of ½|u|²."""
@@ -69,9 +80,11 @@ class Box:
 
 
 def cross(a: Tensor, b: Tensor) -> Tensor:
-    """a × b for (..., 3, z, y, x). Several times faster than torch.cross on an outer axis."""
-    (ax, ay, az), (bx, by, bz) = a.unbind(-4), b.unbind(-4)
-    return torch.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -4)
+    """a × b, shaped as b, (..., 3, z, y, x). Several times faster than torch.cross on an outer axis."""
+    product, left, right = torch.empty_like(b), a.unbind(-4), b.unbind(-4)
+    for i, component in enumerate(product.unbind(-4)):
+        torch.mul(left[i - 2], right[i - 1], out=component).addcmul_(left[i - 1], right[i - 2], value=-1)
+    return product
 
 
 def derivative(field: Tensor, dim: int, spacing: float, periodic: bool) -> Tensor:
