@@ -87,10 +87,20 @@ class Norm(nn.GroupNorm):
         self.compile(dynamic=False, recompile_limit=256)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.gelu(self.normalised(x))
+        h = self.normalised(x)
+        return F.gelu(h) if h.requires_grad or self.fused else torch.ops.aten.gelu_(h)
+
+    def widens(self) -> bool:
+        """On groups narrower than a vector register, the CPU's 16-bit kernel is several times slower than float32's."""
+        return self.weight.is_cpu and self.num_channels < 32 * self.num_groups
 
     def normalised(self, x: Tensor) -> Tensor:
-        return super().forward(x) if x.is_cpu and not self.fused else self.by_moments(x)
+        if self.fused or not x.is_cpu:
+            return self.by_moments(x)
+        # From 1024 points torch has another forward kernel, which is fast at any width.
+        if x.itemsize == 2 and self.widens() and (x.requires_grad or x.shape[2:].numel() < 1024):
+            return super().forward(x.float()).to(x.dtype)
+        return super().forward(x)
 
     def by_moments(self, x: Tensor) -> Tensor:
         """The same normalisation from ordinary reductions.

@@ -100,7 +100,7 @@ class UNet(nn.Module):
         # A norm, its GELU and the convolution each keep their input. The widest block's backward pass adds to that.
         passing = 5 * max(inputs) + 4 * self.width * volumes[0]
         kept = {
-            "none": 3 * (sum(inputs) + inner) - 2 * max(inputs),
+            "none": (3 + self.final_norm.widens()) * (sum(inputs) + inner) - 2 * max(inputs),
             "norms": sum(inputs) + inner,
             "blocks": sum(inputs),
         }

@@ -87,6 +87,20 @@ def test_both_forms_of_the_norm_agree():
     assert norm.by_moments(x.bfloat16()).is_contiguous(memory_format=torch.channels_last_3d)
 
 
+@pytest.mark.parametrize(("groups", "side"), [(1, 9), (8, 9), (8, 33)])
+def test_the_norm_in_bf16_follows_fp32_and_spares_its_input(groups, side):
+    norm, x = randomised(Norm(groups, 32)), torch.randn(3, 32, side, side).bfloat16()
+    narrow, wide = x.contiguous(memory_format=torch.channels_last).requires_grad_(), x.float().requires_grad_()
+    with torch.no_grad():
+        inferred = norm(narrow)
+    ours, exact = norm(narrow), norm(wide)
+    (ours.sum() + exact.sum()).backward()
+    assert torch.equal(narrow, x)
+    for found, expected in ((inferred, exact), (ours, exact), (narrow.grad, wide.grad)):
+        assert found.dtype == torch.bfloat16 and found.is_contiguous(memory_format=torch.channels_last)
+        assert (found - expected).norm() < 0.01 * expected.norm()
+
+
 def test_compiled_norms_give_the_same_gradients(turbulence):
     found = []
     for setting in ("false", "true"):
