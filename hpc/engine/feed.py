@@ -23,7 +23,9 @@ class Feed:
         parts = [share(mine, part, batching.accumulation) for part in range(batching.accumulation)]
         # ZeRO reduces in every pass, so a rank that is one sample short repeats one with no weight.
         self._passes = [(slots or mine[:1], len(slots) / batching.batch) for slots in parts]
-        self._pool = ThreadPoolExecutor(_AHEAD, "feed")
+        # A torch operation on one of these threads would start a team of its own, to fight that of the training step.
+        self._threads = torch.get_num_threads()
+        self._pool = ThreadPoolExecutor(_AHEAD, "feed", torch.set_num_threads, (1,))
         self._ahead: deque[Future[Batch]] = deque()
         self._seconds = 1.0
         self.passes = len(parts)
@@ -61,3 +63,4 @@ class Feed:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._threads)  # the count that was set last is the default of new threads
