@@ -231,8 +231,9 @@ def _fill(plan: _Plan, job: Job) -> int:
             raise
         return True
 
-    threads = 1 if sequential else max(1, min(job.threads, _BUFFER_BYTES // (3 * fields.frame_bytes)))
-    with ThreadPoolExecutor(threads) as pool:
+    if sequential:  # on another thread, torch would start a second team of threads, and both would run slower
+        return sum(map(one, mine))
+    with ThreadPoolExecutor(max(1, min(job.threads, _BUFFER_BYTES // (3 * fields.frame_bytes)))) as pool:
         return sum(pool.map(one, mine))
 
 

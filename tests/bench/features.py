@@ -1,6 +1,7 @@
 """Every feature as a case to time. Each function takes an empty folder and a scale, which is 1 or 10."""
 
 import csv
+import itertools
 import json
 import shutil
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import zarr
 
 import datastore
 import hpc
+from datastore.physics import lattice
+from datastore.physics.simulation import flow_class
 from hpc.importing import import_checkpoint
 from hpc.streaming.harness import ORGANISERS
 from hpc.vtvfm import samplers
@@ -53,8 +56,43 @@ def simulate_tgv(folder, scale):
     return Case(arguments, lambda: data.to_zarr(data.taylor_green(45, 1 / 1600, 0.02, 21 * scale, 1), folder / "out"))
 
 
-def simulating(flow, frames, settings, folder, scale):
-    return Case(("data", "simulate", flow, folder / "out", f"frames={frames * scale}", *settings))
+def simulate_plane(flow, spinup, interval, folder, scale):
+    """The plain form integrates one run after another, with the same time step."""
+    settings = {"n": 45, "frames": 40 * scale, "spinup": spinup, "interval": interval}
+    step, starts = flow_class(flow)(**settings).longest_step(), sources.noise(2 * scale, 45, 45)
+
+    def plain():
+        runs = [data.plane_flow(flow, start, [spinup] + 19 * [interval], step) for start in starts]
+        data.to_zarr(np.concatenate(runs), folder / "out")
+
+    return Case(("data", "simulate", flow, folder / "out", *(f"{k}={v}" for k, v in settings.items())), plain)
+
+
+def simulate_points(folder, scale):
+    count = 100_001 * scale
+    arguments = ("data", "simulate", "points", folder / "out", f"frames={count}")
+    return Case(arguments, lambda: data.to_zarr(data.moons(count), folder / "out"), work=(8 * count, "disk"))
+
+
+def simulate_wake(folder, scale):
+    """2,400 steps of spin-up, and 12 a frame. The plain form has no gusts."""
+    arguments = (
+        "data",
+        "simulate",
+        "wake",
+        folder / "out",
+        f"frames={41 * scale}",
+        "re=[7001]",
+        "aoa=[7]",
+        "piv=false",
+    )
+
+    def plain():
+        inlets = itertools.repeat(np.float32([[lattice.SPEED], [0]]))
+        states = data.tunnel(lattice.airfoil(7), 7001, inlets)
+        data.to_zarr(np.array(list(itertools.islice(states, 2400, 2400 + 12 * 41 * scale, 12))), folder / "out")
+
+    return Case(arguments, plain)
 
 
 _CUBES = ("refiner/paper-fit", "model.width=32", "model.multipliers=[1,2,2]")
@@ -234,10 +272,10 @@ def report(folder, scale):
 DATA = {f"convert {write.__name__}": partial(converting, write) for write in sources.FORMATS} | {
     "load": load,
     "simulate tgv": simulate_tgv,
-    "simulate ns2d": partial(simulating, "ns2d", 41, ["n=45", "spinup=2", "interval=0.3"]),
-    "simulate ks2d": partial(simulating, "ks2d", 41, ["n=45", "spinup=10", "interval=2"]),
-    "simulate points": partial(simulating, "points", 100_001, ["shape=moons"]),
-    "simulate wake": partial(simulating, "wake", 41, ["re=[7001]", "aoa=[7]"]),
+    "simulate ns2d": partial(simulate_plane, "ns2d", 2, 0.3),
+    "simulate ks2d": partial(simulate_plane, "ks2d", 10, 2),
+    "simulate points": simulate_points,
+    "simulate wake": simulate_wake,
 }
 MODELS = {
     "train refiner": partial(training, _CUBES, _cubes, _plain_cubes_step, 3),
