@@ -52,7 +52,7 @@ def write_report(folders: list[Path], out: Path) -> Path:
 def _run_sections(run: Run, illustrated: bool) -> list[dict[str, Any]]:
     recipe, steps, checks = run.record["recipe"], read_lines(run.metrics), read_lines(run.validation)
     first: dict[str, Any] = {
-        "title": f"Run {run.path.name}",
+        "title": f"Training of {run.path.name}",
         "recipe": run.config.read_text("utf-8"),
         "text": [recipe["description"]],
     }
@@ -65,7 +65,7 @@ def _run_sections(run: Run, illustrated: bool) -> list[dict[str, Any]]:
             f"{cell(speed)} samples/s (about {seconds} in all), with a peak of {memory:.1f} GiB on rank 0."
         )
         first["warnings"] = ["This run has not finished."] * (steps[-1]["step"] < run.record["steps"])
-        first["figures"] = _embedded([("Training", _curves(steps, checks))] if illustrated else [])
+        first["figures"] = _embedded([("Progress", _curves(steps, checks))] if illustrated else [])
     files = sorted(run.evaluations.glob("[!.]*.json"), key=lambda file: -file.stat().st_mtime_ns)
     return [
         first,
@@ -93,22 +93,20 @@ def _evaluation(run: Run, file: Path, illustrated: bool) -> dict[str, Any]:
 
 def _curves(steps: list[dict[str, Any]], checks: list[dict[str, Any]]) -> Figure:
     figure = Figure((11, 3), layout="constrained")
-    panels = figure.subplots(1, 3)
+    panels = figure.subplots(1, 3 if checks else 2)
     bins = np.array_split(
         np.arange(len(steps)), min(_CURVE_POINTS, -(-len(steps) // 4) if len(steps) > 40 else len(steps))
     )
-    for axes, key, title in ((panels[0], "loss", "loss"), (panels[2], "grad_norm", "gradient norm before clipping")):
-        x, y = np.array([(step["step"], step[key]) for step in steps], float).T
-        axes.plot([x[part].mean() for part in bins], [y[part].mean() for part in bins], lw=1)
-        axes.set(
-            title=title,
-            xlabel="step",
-            yscale="log" if np.nanmax(y, initial=0) > 10 * np.nanmin(y, initial=np.inf) > 0 else "linear",
-        )
-    for key in [key for key in (checks[0] if checks else {}) if key not in ("step", "seconds")]:
-        panels[1].plot(*np.array([(check["step"], check[key]) for check in checks], float).T, ".-", label=key)
-    panels[1].set(title="validation (EMA)" if checks else "no validation", xlabel="step")
+    for axes, key, title in ((panels[0], "loss", "loss"), (panels[-1], "grad_norm", "gradient norm before clipping")):
+        points = np.array([(step["step"], step[key]) for step in steps], float)
+        x, y = np.array([points[part].mean(0) for part in bins]).T
+        axes.plot(x, y, lw=1)
+        wide = np.nanmax(y, initial=0) > 10 * np.nanmin(y, initial=np.inf) > 0
+        axes.set(title=title, xlabel="step", yscale="log" if wide else "linear")
     if checks:
+        for key in [key for key in checks[0] if key not in ("step", "seconds")]:
+            panels[1].plot(*np.array([(check["step"], check[key]) for check in checks], float).T, ".-", label=key)
+        panels[1].set(title="validation (EMA)", xlabel="step")
         panels[1].legend()
     return figure
 
