@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import datastore
 import hpc
@@ -27,6 +28,23 @@ def test_a_version_1_store_and_run_open_whole(tmp_path):
         in cli("train", "run/config.yaml", "--store", "store", "--out", "run", "train.steps=4", cwd=folder).stderr
     )
     assert len(metrics(folder / "run")) == 4 and cli("report", "run", cwd=folder).stdout.endswith("report.html\n")
+
+
+def output_of(weights):
+    model, random = hpc.load(weights), np.random.default_rng(0)
+    if weights.name.startswith("refiner"):
+        return model.forecast(0.3 * random.standard_normal((1, 2, 4, 16, 16, 16)), 4).numpy()[..., ::4, ::4, ::4]
+    if weights.name.startswith("vtvfm"):
+        return model.sample(3, steps=4)
+    return np.stack(model.stream(adapter="none").step(0.1 + 0.02 * random.standard_normal((4, 8, 12, 2))))
+
+
+@pytest.mark.parametrize(
+    "name", ["refiner-prior", "vtvfm-points", "vtvfm-snapshots", "streaming-compact", "streaming-fno"]
+)
+def test_version_1_weights_of_every_kind_give_what_they_gave(name):
+    weights = VERSION_1 / "weights" / f"{name}.safetensors"
+    np.testing.assert_allclose(output_of(weights), np.load(weights.with_suffix(".npy")), rtol=1e-3, atol=1e-4)
 
 
 def test_the_wheel_works_without_extras_beside_a_users_own_folders(tmp_path):
