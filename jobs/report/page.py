@@ -1,6 +1,7 @@
 """The report: each run's training curves and evaluations, under a job folder's table if there is one."""
 
 import base64
+import os
 import tempfile
 from collections.abc import Iterable
 from datetime import timedelta
@@ -43,16 +44,23 @@ def write_report(folders: list[Path], out: Path) -> Path:
             if not trained + inside:
                 raise InputError(f"{folder} is neither a run, a job folder nor a folder of runs") from None
     with matplotlib.rc_context({"axes.spines.top": False, "axes.spines.right": False}):
-        for index, path in enumerate(dict.fromkeys(run.resolve() for run in runs)):
-            sections += _run_sections(Run(path), index < _ILLUSTRATED_RUNS)
-    durable.write_text(out, render(", ".join(folder.resolve().name for folder in folders), sections))
+        for index, (path, name) in enumerate(_names(runs).items()):
+            sections += _run_sections(Run(path), name, index < _ILLUSTRATED_RUNS)
+    durable.write_text(out, render(", ".join(_names(folders).values()), sections))
     return out
 
 
-def _run_sections(run: Run, illustrated: bool) -> list[dict[str, Any]]:
+def _names(folders: list[Path]) -> dict[Path, str]:
+    """Each distinct folder, with as much of its path as tells it from the others."""
+    paths = [folder.resolve() for folder in folders]
+    shared = os.path.commonpath([path.parent for path in paths] or ["/"])
+    return {path: str(path.relative_to(shared)) for path in paths}
+
+
+def _run_sections(run: Run, name: str, illustrated: bool) -> list[dict[str, Any]]:
     recipe, steps, checks = run.record["recipe"], read_lines(run.metrics), read_lines(run.validation)
     first: dict[str, Any] = {
-        "title": f"Training of {run.path.name}",
+        "title": f"Training of {name}",
         "recipe": run.config.read_text("utf-8"),
         "text": [recipe["description"]],
     }
@@ -69,11 +77,11 @@ def _run_sections(run: Run, illustrated: bool) -> list[dict[str, Any]]:
     files = sorted(run.evaluations.glob("[!.]*.json"), key=lambda file: -file.stat().st_mtime_ns)
     return [
         first,
-        *(_evaluation(run, f, illustrated and i < _ILLUSTRATED_EVALUATIONS) for i, f in enumerate(files)),
+        *(_evaluation(name, f, illustrated and i < _ILLUSTRATED_EVALUATIONS) for i, f in enumerate(files)),
     ]
 
 
-def _evaluation(run: Run, file: Path, illustrated: bool) -> dict[str, Any]:
+def _evaluation(run: str, file: Path, illustrated: bool) -> dict[str, Any]:
     result = durable.read_json(file)
     if illustrated:
         result["details"] = durable.read_json(details_file(file))
@@ -82,7 +90,7 @@ def _evaluation(run: Run, file: Path, illustrated: bool) -> dict[str, Any]:
     changed = "".join(f", {key}={value}" for key, value in result["changed"].items())
     detailed = any("." in name for row in result["rows"] for name in row["values"])
     return {
-        "title": f"{run.path.name} at step {result['step']}: {result['split']} split{changed}",
+        "title": f"{run} at step {result['step']}: {result['split']} split{changed}",
         "warnings": ["In-sample: the model was trained on these frames."] * result["in_sample"],
         "text": [about, *result["notes"]],
         "table": score_rows(result["rows"]),

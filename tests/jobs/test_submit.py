@@ -108,6 +108,9 @@ def test_parts_and_ranks_merge_to_the_serial_scores_and_text_stays_text(turbulen
         shutil.copytree(run, run.with_name(f"r{copy}"))
     row = cli_json("collect", run.parent)["rows"][0]
     assert (row["labels"]["run"], row["n"]) == ("=cmd() + r0 + r1 + r2 + r3 + 4 more", 9)
+    twin = shutil.copytree(run, tmp_path / "other" / "r0")
+    cli("report", run.with_name("r0"), twin, "--out", tmp_path / "both.html")
+    assert all(f"Training of {name}/r0<" in (tmp_path / "both.html").read_text() for name in ("runs", "other"))
 
 
 @pytest.mark.parametrize(
