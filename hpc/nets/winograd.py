@@ -75,19 +75,28 @@ class Winograd(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         even, odd = _planes(gradient)
-        outputs = (even + odd, even - odd, even, odd)
-        of_inputs, of_filters, of_bias = list[Any](), list[Tensor](), list[Any]()
-        for u, w, g in zip(_inputs(x, ctx.wraps), _filters(weight, x.dtype), outputs, strict=True):
-            geometry = ([len(w)], [1, 1], ctx.padding, [1, 1], False, [0, 0], 1)
-            wanted = [ctx.needs_input_grad[0], True, not of_bias]
-            du, dw, db = torch.ops.aten.convolution_backward(g.flatten(0, 1), u.flatten(0, 1), w, *geometry, wanted)
-            of_inputs.append(du.unflatten(0, u.shape[:2]) if wanted[0] else None)
+        inputs, filters, of_filters, of_bias = _inputs(x, ctx.wraps), _filters(weight, x.dtype), list[Tensor](), []
+
+        def term(g: Tensor) -> Any:
+            """The gradient of the next term's input. Terms come one at a time, since each is half as large as x."""
+            geometry = ([len(weight)], [1, 1], ctx.padding, [1, 1], False, [0, 0], 1)
+            u, w, wanted = (
+                next(inputs).flatten(0, 1),
+                filters[len(of_filters)],
+                [ctx.needs_input_grad[0], True, not of_bias],
+            )
+            du, dw, db = torch.ops.aten.convolution_backward(g.flatten(0, 1), u, w, *geometry, wanted)
             of_filters.append(dw.to(weight.dtype))
             of_bias.append(db)
+            return du.unflatten(0, g.shape[:2]) if wanted[0] else None
+
         dx = None
         if ctx.needs_input_grad[0]:
-            dx = _interleaved(of_inputs[0], of_inputs[1], -1)
-            for planes, du, step in zip(_planes(dx), of_inputs[:1:-1], (-1, 1), strict=True):
-                planes.add_(_difference(du, step, ctx.wraps))
+            dx = _interleaved(term(even + odd), term(even - odd), -1)
+            for planes, g, step in zip(_planes(dx)[::-1], (even, odd), (1, -1), strict=True):
+                planes.add_(_difference(term(g), step, ctx.wraps))
+        else:
+            for g in (even + odd, even - odd, even, odd):
+                term(g)
         dw = torch.einsum("fz,foiyx->oizyx", weight.new_tensor(_FILTERS), torch.stack(of_filters))
         return dx, dw, of_bias[0].to(weight.dtype), None, None
