@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from datastore.selection import Options
 from datastore.source import Layout, Region, Source
 
 _NAME = re.compile(r"(?:(u|p)(?=\d{5})|(velocity|pressure)_)(\d+)", re.IGNORECASE)
+_SLAB_BYTES = 1 << 20
 _MISSING = np.float32(-999.9)
 _KNOWN = "isotropic1024coarse"
 _KNOWN_ID, _KNOWN_CELL, _KNOWN_VISCOSITY = 4, 2 * math.pi / 1024, 0.000185
@@ -64,6 +65,15 @@ def _grid(file: h5py.File, shape: tuple[int, ...]) -> _Grid:
     if any(math.isnan(h) and n > 1 for h, n in zip(spacing, shape, strict=True)) or not given:
         return _Grid(dataset, shape, origin, None)
     return _Grid(dataset, shape, origin, [given[0] if math.isnan(h) else h for h in spacing])
+
+
+def _slabs(dataset: h5py.Dataset, region: Region) -> Iterator[tuple[slice, np.ndarray]]:
+    """The region, from a few whole planes at a time: HDF5 is slow at strides in a row, and a cube may be huge."""
+    planes = range(len(dataset))[region[0]]
+    count = max(1, _SLAB_BYTES * len(dataset) // dataset.nbytes)
+    for first in range(0, len(planes), count):
+        some = planes[first : first + count]
+        yield slice(first, first + count), dataset[some.start : some.stop : some.step][:, *region[1:]]
 
 
 class Cutouts(Source):
@@ -134,12 +144,10 @@ class Cutouts(Source):
             components = [max(0, "uvw".find(self.layout.channels[channel])) for channel in channels]
             for path, name in set(entries):
                 with hdf5(path) as file:
-                    # Plane by plane: HDF5 is slow at strides within a row, and a whole cube may not fit in memory.
-                    for z, plane in enumerate(range(file[name].shape[0])[region[0]]):
-                        values = file[name][plane][region[1:]]
+                    for planes, values in _slabs(file[name], region):
                         for index, entry in enumerate(entries):
                             if entry == (path, name):
-                                target[index, z] = values[..., components[index]]
+                                target[index, planes] = values[..., components[index]]
             for channel, cube in zip(channels, target, strict=True):
                 if (cube == _MISSING).any():
                     raise InputError(f"{self.where(frame, channel)} holds -999.9, JHTDB's mark for missing data")
