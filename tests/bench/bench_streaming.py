@@ -32,9 +32,9 @@ def streaming(scratch):
     tuned = Tuned("streaming/e033", store, "train.batch=1", "engine.precision=auto")
     net = plain.PlainFNO(heads=("fc_mean", "fc_fluct"))
     plain_step = plain_fno_step(tuned, net)
-    ratio(f"FNO training step, {tuned.dtype}", *interleaved(tuned.step, plain_step, repeats=5), least=2.5)
+    ratio(f"FNO training step, {tuned.dtype}", *interleaved(tuned.step, plain_step, repeats=9, warm=4), least=2.5)
     exact = Tuned("streaming/e033", store, "train.batch=1")
-    ratio("FNO training step, torch.float32", *interleaved(exact.step, plain_step, repeats=9))
+    ratio("FNO training step, torch.float32", *interleaved(exact.step, plain_step, repeats=9, warm=4))
     for trainer in (tuned, exact):  # a live forecaster has no loader threads beside it
         trainer.feed.close()
     torch.save(net.state_dict(), scratch / "fno.pt")

@@ -34,8 +34,8 @@ def seconds(work):
     return time.perf_counter() - began
 
 
-def interleaved(*works, repeats=3, warm=True):
-    """The median seconds of each, taking turns so that all meet the same machine."""
+def interleaved(*works, repeats=3, warm=1):
+    """The median seconds of each, taking turns so that all meet the same machine. `warm` rounds do not count."""
     rounds = [[seconds(work) for work in works] for _ in range(repeats + warm)]
     return [statistics.median(times) for times in zip(*rounds[warm:], strict=True)]
 

@@ -26,7 +26,7 @@ class Tuned:
         self.device, self.dtype = ranks.device, choose_dtype(recipe.engine.precision, ranks.device)
         self.task = method(recipe.method)["task"](recipe, store)
         self.model = self.task.build().to(self.device)
-        self.ema = copy.deepcopy(self.model).requires_grad_(False)
+        self.ema = copy.deepcopy(self.model).requires_grad_(False) if recipe.train.ema else self.model
         self.cost = self.task.cost(self.model, self.dtype.itemsize)
         memory = torch.cuda.mem_get_info()[1] * 0.9 if self.device.type == "cuda" else Placement().node_memory() * 0.65
         plan = batching.plan(recipe, self.model, self.cost, 1, self.device, memory)
