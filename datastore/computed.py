@@ -12,10 +12,7 @@ from datastore.source import Layout, Region, Source
 
 
 class Computed(Source):
-    """Both an origin and its source. `layout.parameters` must determine the values.
-
-    Continuing an interrupted store computes the frames that it already has again, to get past them.
-    """
+    """Both an origin and its source. `layout.parameters` must determine the values."""
 
     sequential = True
 

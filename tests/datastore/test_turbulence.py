@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from datastore import InputError
+from datastore import InputError, Store, writer
+from datastore.computed import Computed
+from datastore.errors import Stopped
 from datastore.physics.navier_stokes import FORCED_ENERGY
 from datastore.physics.spectral import Box, derivative, divergence, energy_spectrum
+from datastore.source import Layout
 from tests.reference.data import taylor_green
 from tests.support import public
 
@@ -57,3 +60,24 @@ def test_derivatives_and_spectra_of_one_mode():
 def test_bad_settings(simulate, values, message):
     with pytest.raises(InputError, match=message):
         simulate("fit", **values)
+
+
+def test_an_interrupted_simulation_is_never_spliced_from_two_attempts(tmp_path):
+    """Another node rounds in another way, and a chaotic flow then takes another course."""
+
+    def attempt(value, stop_after):
+        made = []
+
+        def frames():
+            while True:
+                made.append(value)
+                yield np.full((1, 128, 128), value)
+
+        origin = Computed("a flow", Layout("", "snapshots", 6, ["u"], (128, 128)), frames)
+        job = writer.Job(shard_bytes=1 << 16, stop=lambda: "TERM" if len(made) >= stop_after else None)
+        writer.write(origin, tmp_path / "s", job)
+
+    with pytest.raises(Stopped, match="3 of 6 shards"):
+        attempt(1, 3)
+    attempt(2, 99)
+    assert (Store(tmp_path / "s").read() == 2).all()
