@@ -23,7 +23,7 @@ class Sampling:
         self.path, self._overwrite, self._picture = out, overwrite, out.suffix.lower() == ".png"
         self._drawer = trained.method["sampling"](trained.recipe, trained.card["data"], count)
         layout = self._drawer.layout()
-        layout.parameters |= {"weights": trained.card["digest"], "precision": trained.recipe.engine.precision}
+        layout.parameters |= trained.provenance()
         self._origin = Computed("the sampler", layout, self._frames)
         self._digest = self._origin.fingerprint()
         if not self._picture:

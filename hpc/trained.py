@@ -35,6 +35,10 @@ class Trained:
         recorded = parse_recipe(self.card["recipe"], str(self.file)).model_dump()
         self.recipe = with_inference_settings(recorded, overrides or {})
 
+    def provenance(self) -> dict[str, str]:
+        """What an output of the model depends on, besides its own settings."""
+        return {"weights": self.card["digest"], "precision": self.recipe.engine.precision}
+
     def store(self, path: Path | None, allow_mismatch: bool = False) -> Store:
         """The store at `path`, or else the one that the run was trained on."""
         if path is None and not self.run.record["store"]:

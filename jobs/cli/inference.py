@@ -173,7 +173,7 @@ def forecast_from(params: dict[str, Any]) -> Any:
     source = trained.store(params["store"] and Path(params["store"]), params["allow_mismatch"])
     forecast = trained.method["forecast"](trained.recipe, source, params["start"], params["steps"])
     layout = forecast.layout()
-    layout.parameters |= {"weights": trained.card["digest"], "from": source.attrs["content"]}
+    layout.parameters |= trained.provenance() | {"from": source.attrs["content"]}
     return Computed("the forecast", layout, lambda: itertools.islice(forecast.frames(_load(trained)), layout.frames))
 
 

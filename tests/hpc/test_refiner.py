@@ -259,6 +259,8 @@ def test_evaluate_forecast_and_report(turbulence, tmp_path):
     result = cli_json("evaluate", run)
     assert not result["in_sample"] and result["items"] == 1 and "2 of the 3 rounds" in result["notes"][0]
     cli("forecast", run, "--start", 90, "--steps", 13, "--out", tmp_path / "ahead")
+    other = ("forecast", run, "--start", 90, "--steps", 13, "--out", tmp_path / "ahead", "engine.precision=bf16")
+    assert "already holds a store" in refused(*other)
     ahead = datastore.open(tmp_path / "ahead")
     np.testing.assert_allclose(ahead.per_frame("time")[:10], store.per_frame("time")[90:])
     forecast, truth = torch.from_numpy(ahead.read(5, 10)), torch.from_numpy(store.read(95, 100))
