@@ -75,7 +75,7 @@ def refiner_ingredients(scratch):
             show(f"  {baseline}", errors(scored[0], baseline))
 
 
-#: Steps that take about seven minutes of one core, with the learning rates that `refiner_ingredients` favours.
+#: Steps that take about six minutes of one core, with the learning rates that `refiner_ingredients` favours.
 CONTENDERS = {"default": (*DEFAULT, "train.steps=650"), "paper": (*PAPER, "train.lr=1e-3", "train.steps=1000")}
 
 
