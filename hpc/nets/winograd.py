@@ -75,7 +75,8 @@ class Winograd(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         even, odd = _planes(gradient)
-        inputs, filters, of_filters, of_bias = _inputs(x, ctx.wraps), _filters(weight, x.dtype), list[Tensor](), []
+        inputs, filters = _inputs(x, ctx.wraps), _filters(weight, x.dtype)
+        of_filters, of_bias = list[Tensor](), list[Tensor]()
 
         def term(g: Tensor) -> Any:
             """The gradient of the next term's input. Terms come one at a time, since each is half as large as x."""

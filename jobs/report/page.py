@@ -53,7 +53,7 @@ def write_report(folders: list[Path], out: Path) -> Path:
 def _names(folders: list[Path]) -> dict[Path, str]:
     """Each distinct folder, with as much of its path as tells it from the others."""
     paths = [folder.resolve() for folder in folders]
-    shared = os.path.commonpath([path.parent for path in paths] or ["/"])
+    shared = os.path.commonpath([path.parent for path in paths] or [Path("/")])
     return {path: str(path.relative_to(shared)) for path in paths}
 
 
