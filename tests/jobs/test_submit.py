@@ -47,7 +47,7 @@ def test_the_refiner_pipeline_runs_to_its_report(turbulence, tmp_path):
         (2, np.mean(scores), np.std(scores, ddof=1))
     )
     page = (job / "report.html").read_text()
-    assert page.count("<h2>Run ") == 4 and "<i>" not in page
+    assert page.count("<h2>Training of ") == 4 and "<i>" not in page
     assert json.loads((job / "plan.json").read_text())["code"]["version"]
     assert cli_json("retry", job)["queued"] == []
 
