@@ -165,9 +165,8 @@ def _begin(origin: Origin, folder: Path, fingerprint: str, job: Job) -> _Plan:
         raise
     # Computed frames are all written again. They are computed again anyway, and on another node a chaotic flow would
     # not join up with the shards from before.
-    kept = () if selection.source.sequential else range(fields.shards)
-    finished = {s for s in kept if _receipt(folder, s).exists() and fields.file(s).exists()}
-    todo = [s for s in range(fields.shards) if s not in finished]
+    afresh = selection.source.sequential
+    todo = [s for s in range(fields.shards) if afresh or not (_receipt(folder, s).exists() and fields.file(s).exists())]
     if len(todo) < fields.shards:
         notes.append(f"Continued from {fields.shards - len(todo)} of {fields.shards} finished shards.")
     return _Plan(folder, fingerprint, selection, fields, todo, notes=notes)

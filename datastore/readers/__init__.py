@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from datastore.durable import value_digest
 from datastore.errors import InputError
@@ -56,61 +56,68 @@ def _listing(paths: Iterable[Path]) -> dict[str, tuple[int, int]]:
     return {name: ((stat := os.stat(name)).st_size, stat.st_mtime_ns) for name in names}
 
 
+def _claimed(paths: Iterable[Path], names: str) -> tuple[Reader | None, list[Path]]:
+    """The one format that is present, and its files; or None, and the archives that may hold it."""
+    files = [File(path) for path in paths]
+    archives = [file.path for file in files if archive.claims(file)]
+    for rank, tier in enumerate(_TIERS):
+        claimed = [(reader, found) for reader in tier if (found := [f.path for f in files if reader.claims(f)])]
+        if len(claimed) > 1:
+            examples = " and ".join(str(found[0]) for _, found in claimed)
+            raise InputError(f"the sources mix formats ({examples}). Convert each into its own store.")
+        if claimed:
+            return claimed[0]
+        if archives and rank == 1:
+            return None, archives
+    for file in files:
+        file.explain()
+    raise InputError(
+        f"no data in {names}. Known formats: FlowRefiner .npy cubes, JHTDB cutouts, "
+        "RealPDE runs, CIFAR-10, VTV-FM .pt snapshots and CSV point tables, loose or in a .tar.gz."
+    )
+
+
+class _Survey(NamedTuple):
+    listing: dict[str, tuple[int, int]]
+    #: The same by path, which also merges two spellings of one. Paths are too slow to make at every look.
+    present: dict[Path, tuple[int, int]]
+    reader: Reader | None
+    files: list[Path]
+
+
 class Files:
     """The origin of a conversion."""
 
     def __init__(self, paths: Sequence[Path], options: Options) -> None:
         self.paths, self.options = list(paths), options
         self.names = [str(path.resolve()) for path in paths]
-        self._listed: dict[str, tuple[int, int]] | None = None
+        self._latest: _Survey | None = None
 
-    def _look(self, paths: Iterable[Path]) -> tuple[Reader | None, list[Path]]:
-        """What `_claimed` says of the files that are there now. They are opened again only if one has changed."""
-        if (listed := _listing(paths)) != self._listed:
-            self._present = {Path(name): stat for name, stat in listed.items()}
-            ((self._reader, self._files),) = self._claimed(self._present).items()
-            self._listed = listed
-        return self._reader, self._files
+    def _survey(self, paths: Iterable[Path]) -> _Survey:
+        """The files that are there now. They are opened again only if one has changed."""
+        listing = _listing(paths)
+        if self._latest is None or self._latest.listing != listing:
+            present = {Path(name): stat for name, stat in listing.items()}
+            self._latest = _Survey(listing, present, *_claimed(present, ", ".join(map(str, self.paths))))
+        return self._latest
 
     def fingerprint(self) -> str:
-        folder = cache(lambda parent: Path(parent).resolve().name)
-        stats = [(folder(os.path.dirname(f)), f.name, *self._present[f]) for f in self._look(self.paths)[1]]
+        found, folder = self._survey(self.paths), cache(lambda parent: Path(parent).resolve().name)
+        stats = [(folder(os.path.dirname(file)), file.name, *found.present[file]) for file in found.files]
         return value_digest([sorted(stats), self.options.model_dump()])
 
     def packed(self) -> bool:
-        return self._look(self.paths)[0] is None
-
-    def _claimed(self, paths: Iterable[Path]) -> dict[Reader | None, list[Path]]:
-        """The files of the one format that is present; or under None, the archives that may hold it."""
-        files = [File(path) for path in paths]
-        archives = [file.path for file in files if archive.claims(file)]
-        for rank, tier in enumerate(_TIERS):
-            claimed: dict[Reader | None, list[Path]] = {r: [f.path for f in files if r.claims(f)] for r in tier}
-            claimed = {reader: found for reader, found in claimed.items() if found}
-            if len(claimed) > 1:
-                examples = " and ".join(str(found[0]) for found in claimed.values())
-                raise InputError(f"the sources mix formats ({examples}). Convert each into its own store.")
-            if claimed:
-                return claimed
-            if archives and rank == 1:
-                return {None: archives}
-        for file in files:
-            file.explain()
-        raise InputError(
-            f"no data in {', '.join(map(str, self.paths))}. Known formats: FlowRefiner .npy cubes, JHTDB cutouts, "
-            "RealPDE runs, CIFAR-10, VTV-FM .pt snapshots and CSV point tables, loose or in a .tar.gz."
-        )
+        return self._survey(self.paths).reader is None
 
     def open(self, scratch: Path) -> Selection:
-        reader, files = self._look(self.paths)
-        if reader is None:
-            reader, files = self._look(
-                archive.unpack(f, scratch / str(index) / f.name) for index, f in enumerate(files)
-            )
-        if reader is None:
-            raise InputError(f"{files[0].name} is an archive inside an archive; unpack the outer one first")
-        source = reader.scan(files, self.options)
-        if ignored := sorted(self._present.keys() - set(files)):
+        found = self._survey(self.paths)
+        if found.reader is None:
+            folders = [archive.unpack(file, scratch / str(i) / file.name) for i, file in enumerate(found.files)]
+            found = self._survey(folders)
+        if found.reader is None:
+            raise InputError(f"{found.files[0].name} is an archive inside an archive; unpack the outer one first")
+        source = found.reader.scan(found.files, self.options)
+        if ignored := sorted(found.present.keys() - set(found.files)):
             names = ", ".join(file.name for file in ignored[:3]) + (", ..." if len(ignored) > 3 else "")
             source.layout.notes.append(f"Ignored {len(ignored)} other file(s): {names}")
         return Selection(source, self.options)

@@ -34,6 +34,15 @@ def _difference(planes: Tensor, step: int, wraps: bool) -> Tensor:
     return result
 
 
+def _outputs(gradient: Tensor) -> Iterator[Tensor]:
+    """The gradient of each of the four products."""
+    even, odd = _planes(gradient)
+    yield even + odd
+    yield even - odd
+    yield even
+    yield odd
+
+
 def _inputs(x: Tensor, wraps: bool) -> Iterator[Tensor]:
     even, odd = _planes(x)
     yield odd + even
@@ -74,30 +83,23 @@ class Winograd(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        even, odd = _planes(gradient)
-        inputs, filters = _inputs(x, ctx.wraps), _filters(weight, x.dtype)
+        geometry = ([len(weight)], [1, 1], ctx.padding, [1, 1], False, [0, 0], 1)
         of_filters, of_bias = list[Tensor](), list[Tensor]()
 
-        def term(g: Tensor) -> Any:
-            """The gradient of the next term's input. Terms come one at a time, since each is half as large as x."""
-            geometry = ([len(weight)], [1, 1], ctx.padding, [1, 1], False, [0, 0], 1)
-            u, w, wanted = (
-                next(inputs).flatten(0, 1),
-                filters[len(of_filters)],
-                [ctx.needs_input_grad[0], True, not of_bias],
-            )
-            du, dw, db = torch.ops.aten.convolution_backward(g.flatten(0, 1), u, w, *geometry, wanted)
+        def term(u: Tensor, w: Tensor, g: Tensor) -> Any:
+            wanted = [ctx.needs_input_grad[0], True, not of_bias]
+            du, dw, db = torch.ops.aten.convolution_backward(g.flatten(0, 1), u.flatten(0, 1), w, *geometry, wanted)
             of_filters.append(dw.to(weight.dtype))
             of_bias.append(db)
-            return du.unflatten(0, g.shape[:2]) if wanted[0] else None
+            return du.unflatten(0, u.shape[:2]) if wanted[0] else None
 
-        dx = None
+        # Lazily, since each term's tensors are half as large as x.
+        dx, of_inputs = None, map(term, _inputs(x, ctx.wraps), _filters(weight, x.dtype), _outputs(gradient))
         if ctx.needs_input_grad[0]:
-            dx = _interleaved(term(even + odd), term(even - odd), -1)
-            for planes, g, step in zip(_planes(dx)[::-1], (even, odd), (1, -1), strict=True):
-                planes.add_(_difference(term(g), step, ctx.wraps))
+            dx = _interleaved(next(of_inputs), next(of_inputs), -1)
+            for planes, step in zip(_planes(dx)[::-1], (1, -1), strict=True):
+                planes.add_(_difference(next(of_inputs), step, ctx.wraps))
         else:
-            for g in (even + odd, even - odd, even, odd):
-                term(g)
+            list(of_inputs)  # for the filters' gradients
         dw = torch.einsum("fz,foiyx->oizyx", weight.new_tensor(_FILTERS), torch.stack(of_filters))
         return dx, dw, of_bias[0].to(weight.dtype), None, None
