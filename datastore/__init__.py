@@ -1,7 +1,7 @@
 """Files in, arrays out: sharded Zarr stores of flow fields, images and point sets."""
 
-from datastore.errors import InputError
-from datastore.store import Store
+from datastore.common.errors import InputError
+from datastore.format.store import Store
 
 open = Store
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from datastore.durable import replacing
-from datastore.errors import InputError
-from datastore.readers.cubes import file_name
-from datastore.store import Store
+from datastore.common.atomic_io import replacing
+from datastore.common.errors import InputError
+from datastore.convert.readers.cubes import file_name
+from datastore.format.store import Store
 
 
 def export(store: Store, folder: Path, style: str | None = None) -> int:

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from datastore.errors import InputError
-from datastore.store import Store
+from datastore.common.errors import InputError
+from datastore.format.store import Store
 
 _POINTS, _IMAGES = 20_000, 64
 

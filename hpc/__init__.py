@@ -17,6 +17,6 @@ def load(run: str | os.PathLike[str], device: str | None = None, precision: str 
 
     `run` is RUN, RUN:best, RUN:last, RUN:step-N or a weights file. `precision` defaults to the run's own setting.
     """
-    from hpc.trained import Trained
+    from hpc.inference.trained import Trained
 
     return Trained(os.fspath(run)).model(device, precision)

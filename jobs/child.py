@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from datastore.durable import read_json
+from datastore.common.atomic_io import read_json
 from hpc.engine.stop import SIGNALS
 from jobs import outcome
 

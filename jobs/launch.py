@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from datastore import InputError
-from datastore.team import Alone, Team
+from datastore.common.communicator import Communicator, SingleProcess
 from hpc.engine.placement import Placement, cores
 from hpc.engine.stop import SIGNALS, Stop
 
@@ -103,13 +103,13 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def team() -> Team:
+def team() -> Communicator:
     """The MPI ranks that were started together, checked against what the launcher says."""
     from hpc.engine.request import require
 
     size = rank_and_size()[1]
     if size == 1:
-        return Alone()
+        return SingleProcess()
     require("mpi4py", "mpi", f"running as {size} MPI tasks")
     try:
         from mpi4py import MPI

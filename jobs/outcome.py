@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from datastore.durable import write_json
-from datastore.errors import Failure, InputError, Stopped
+from datastore.common.atomic_io import write_json
+from datastore.common.errors import Failure, InputError, Stopped
 
 #: Names the file that a launcher wants the outcome in.
 VARIABLE = "EDDYLINE_OUTCOME"

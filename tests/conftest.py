@@ -8,7 +8,7 @@ from hypothesis import settings
 from PIL import Image
 
 import datastore
-from datastore import writer
+from datastore.convert import writer
 from datastore.physics.simulation import simulation
 
 pytest.register_assert_rewrite("tests.support")

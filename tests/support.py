@@ -14,10 +14,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import datastore
-from datastore import writer
-from datastore.physics.spectral import Box
-from datastore.readers import Files
-from datastore.selection import Options
+from datastore.convert import writer
+from datastore.convert.readers import Files
+from datastore.convert.selection import Options
+from datastore.physics.spectral import SpectralGrid
 from hpc.engine.run import Run, read_lines
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -92,7 +92,7 @@ def convert(sources, path, job=None, **options):
 
 def solenoidal(frames, shape=(12, 16, 20), seed=0, spacing=None):
     """Smooth random divergence-free (u, v, w) and a scalar, as (frames, 4, z, y, x)."""
-    box = Box(shape, spacing)
+    box = SpectralGrid(shape, spacing)
     noise = torch.randn(frames, 4, *shape, generator=torch.Generator().manual_seed(seed))
     modes = box.forward(noise) * torch.exp(-box.k2 / (2 * box.shell_width) ** 2)
     modes[:, :3] = box.project(modes[:, :3])

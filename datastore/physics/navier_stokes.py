@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from datastore.physics.spectral import Box, cross
+from datastore.physics.spectral import SpectralGrid, cross
 from datastore.physics.stepping import runge_kutta
 
 #: The most that the fastest mode may turn in a step, in radians. RK4 is stable up to 2.83.
@@ -19,7 +19,7 @@ FORCED_ENERGY = (0.30, 0.13)
 class NavierStokes:
     """∂û/∂t = P(u × ω)^ - ν|k|²û, by classical Runge-Kutta with the viscous term integrated exactly."""
 
-    def __init__(self, box: Box, viscosity: float, forced: bool = False) -> None:
+    def __init__(self, box: SpectralGrid, viscosity: float, forced: bool = False) -> None:
         self.box, self.viscosity, self.forced = box, viscosity, forced
         self._highest = (box.k * box.resolved).amax((1, 2, 3), keepdim=True)
         self._resolved = box.resolved.to(box.gradient)
@@ -64,14 +64,14 @@ class NavierStokes:
         return self.box.project(self._terms(modes)[1])
 
 
-def taylor_green(box: Box) -> Tensor:
+def taylor_green(box: SpectralGrid) -> Tensor:
     """u = sin x cos y cos z, v = -cos x sin y cos z, w = 0."""
     axes = [torch.arange(n).to(box.k) * (2 * math.pi / n) for n in box.shape]
     z, y, x = torch.meshgrid(*axes, indexing="ij")
     return box.forward(torch.stack([x.sin() * y.cos() * z.cos(), -x.cos() * y.sin() * z.cos(), 0 * x]))
 
 
-def random_velocity(box: Box, seed: int) -> Tensor:
+def random_velocity(box: SpectralGrid, seed: int) -> Tensor:
     """A solenoidal field with random phases, E(k) ~ k^(-5/3) e^(-k/8), and energy 0.6."""
     noise = torch.randn(3, *box.shape, generator=torch.Generator().manual_seed(seed)).to(box.k)
     amplitude = box.inverse_k2 ** (11 / 12) * torch.exp(-box.k2.sqrt() / 16) * box.resolved

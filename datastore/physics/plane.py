@@ -9,11 +9,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from datastore.convert.selection import MAX_FRAMES
+from datastore.convert.source import Layout
 from datastore.physics.simulation import Flow
-from datastore.physics.spectral import Box
+from datastore.physics.spectral import SpectralGrid
 from datastore.physics.stepping import runge_kutta
-from datastore.selection import MAX_FRAMES
-from datastore.source import Layout
 
 #: (linear, nonlinear) in ∂û/∂t = linear·û + nonlinear(û).
 Equation = tuple[Tensor, Callable[[Tensor], Tensor]]
@@ -37,10 +37,10 @@ class _Snapshots(Flow):
     def longest_step(self) -> float: ...
 
     @abstractmethod
-    def equation(self, box: Box) -> Equation: ...
+    def equation(self, box: SpectralGrid) -> Equation: ...
 
-    def box(self, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Box:
-        return Box((self.n,) * 2, [self.side() / self.n] * 2, dtype, device)
+    def box(self, dtype: torch.dtype = torch.float32, device: str = "cpu") -> SpectralGrid:
+        return SpectralGrid((self.n,) * 2, [self.side() / self.n] * 2, dtype, device)
 
     def layout(self) -> Layout:
         layout = Layout("", "snapshots", self.frames, ["snapshot", "tangent"], (self.n,) * 2)
@@ -83,7 +83,7 @@ class Vorticity(_Snapshots):
     def longest_step(self) -> float:
         return 0.8 / self.n
 
-    def equation(self, box: Box) -> Equation:
+    def equation(self, box: SpectralGrid) -> Equation:
         y = torch.arange(self.n).to(box.k) * (2 * math.pi / self.n)
         forcing = box.forward(-4 * (4 * y).cos()[:, None].expand(self.n, self.n))
         kx, ky = box.k
@@ -111,7 +111,7 @@ class KuramotoSivashinsky(_Snapshots):
         # The fastest decay must be followed too, or the small scales of the tangent would be wrong.
         return min(0.1, (self.side() / self.n) ** 4 / 12)
 
-    def equation(self, box: Box) -> Equation:
+    def equation(self, box: SpectralGrid) -> Equation:
         kept = box.resolved & (box.k2 > 0)
 
         def nonlinear(modes: Tensor) -> Tensor:

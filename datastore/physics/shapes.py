@@ -7,8 +7,8 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import Field, NonNegativeInt
 
+from datastore.convert.source import Layout
 from datastore.physics.simulation import Flow
-from datastore.source import Layout
 
 
 def _along(random: Generator, n: int, starts: np.ndarray, ends: np.ndarray, noise: float) -> np.ndarray:

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from datastore.computed import Computed
-from datastore.errors import InputError
-from datastore.settings import Settings
-from datastore.source import Layout
+from datastore.common.errors import InputError
+from datastore.common.settings import Settings
+from datastore.convert.computed import Computed
+from datastore.convert.source import Layout
 
 _FLOWS = {
     "fit": "turbulence:Forced",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 
-class Box:
+class SpectralGrid:
     """The wavenumbers of a periodic grid, in the layout of a real FFT."""
 
     def __init__(
@@ -112,7 +112,7 @@ def energy_spectrum(field: Tensor, spacing: Sequence[float], periodic: Sequence[
 
     Axes that do not wrap get a Hann taper of unit power; the jump at their edge would add a false k⁻² tail.
     """
-    box = Box(field.shape[1:], spacing, field.dtype, field.device)
+    box = SpectralGrid(field.shape[1:], spacing, field.dtype, field.device)
     field = field - field.mean(box.dims, keepdim=True)
     for dim, wraps in zip(box.dims, periodic, strict=True):
         if not wraps:

@@ -10,11 +10,11 @@ import psutil
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
+from datastore.convert.selection import MAX_FRAMES
+from datastore.convert.source import Layout
 from datastore.physics.navier_stokes import SOLVER_BYTES_PER_POINT, NavierStokes, random_velocity, taylor_green
 from datastore.physics.simulation import Flow
-from datastore.physics.spectral import Box
-from datastore.selection import MAX_FRAMES
-from datastore.source import Layout
+from datastore.physics.spectral import SpectralGrid
 
 
 class _Cubes(Flow):
@@ -37,7 +37,7 @@ class _Cubes(Flow):
         return self
 
     @abstractmethod
-    def start(self, box: Box) -> tuple[NavierStokes, Tensor]: ...
+    def start(self, box: SpectralGrid) -> tuple[NavierStokes, Tensor]: ...
 
     def layout(self) -> Layout:
         side = self.n // self.stride
@@ -46,7 +46,7 @@ class _Cubes(Flow):
         return layout
 
     def run(self, device: str) -> Iterator[np.ndarray]:
-        solver, modes = self.start(Box((self.n,) * 3, device=device))
+        solver, modes = self.start(SpectralGrid((self.n,) * 3, device=device))
         for frame in range(self.frames):
             modes = solver.advance(modes, self.dt if frame else self.spinup)
             yield solver.fields(modes)[:, :: self.stride, :: self.stride, :: self.stride].cpu().numpy()
@@ -58,7 +58,7 @@ class Forced(_Cubes):
     spinup: NonNegativeFloat = 6.0
     seed: NonNegativeInt = 0
 
-    def start(self, box: Box) -> tuple[NavierStokes, Tensor]:
+    def start(self, box: SpectralGrid) -> tuple[NavierStokes, Tensor]:
         solver = NavierStokes(box, self.viscosity, forced=True)
         return solver, solver.force(random_velocity(box, self.seed))
 
@@ -68,5 +68,5 @@ class TaylorGreen(_Cubes):
     viscosity: PositiveFloat = 1 / 1600
     spinup: NonNegativeFloat = 0.0
 
-    def start(self, box: Box) -> tuple[NavierStokes, Tensor]:
+    def start(self, box: SpectralGrid) -> tuple[NavierStokes, Tensor]:
         return NavierStokes(box, self.viscosity), taylor_green(box)

@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import Field, NonNegativeInt
 from scipy.ndimage import gaussian_filter
 
-from datastore import splits
+from datastore.convert.source import Layout
+from datastore.format import splits
 from datastore.physics.lattice import CHORD, PIVOT, SPEED, VIEW, Tunnel
 from datastore.physics.simulation import Flow
-from datastore.source import Layout
 
 #: The experiment's scales: seconds per frame, metres per cell, and metres per second of free stream per unit of Re.
 DT, CELL, STREAM = 0.02, 0.0017, 1.4e-5

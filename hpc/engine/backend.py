@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hpc.engine.config import Train
 from hpc.engine.devices import autocast
-from hpc.engine.ranks import Ranks
+from hpc.engine.process_group import ProcessGroup
 from hpc.engine.task import Batch, Task, Weights
 
 #: Given the norm of the whole gradient, gives the factor to multiply it by, or None to drop the update.
@@ -80,7 +80,7 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 class DataParallel:
     """torch's DDP; on one rank, the bare model."""
 
-    def __init__(self, objective: Objective, train: Train, ranks: Ranks) -> None:
+    def __init__(self, objective: Objective, train: Train, ranks: ProcessGroup) -> None:
         self._train, self._parameters = train, trainable(objective.model)
         self._wrapped: Any = objective
         if ranks.size > 1:

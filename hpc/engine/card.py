@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from datastore import InputError, Store
-from datastore.splits import starts
+from datastore.format.splits import starts
 
 
 def describe(store: Store) -> dict[str, Any]:

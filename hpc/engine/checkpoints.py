@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from datastore import InputError, durable
-from datastore.errors import Failure
+from datastore import InputError
+from datastore.common import atomic_io
+from datastore.common.errors import Failure
 from hpc.engine.run import FORMAT_VERSION, Run, State, seal
 from hpc.engine.task import Weights
 from hpc.engine.weights import write_weights
@@ -62,21 +63,21 @@ class Saver:
     def _write(self, state: dict[str, Any]) -> None:
         run, step = self._run, state["step"]
         for log in (run.metrics, run.validation):
-            durable.sync(log)
+            atomic_io.sync(log)
         if run.checkpoint(step).exists():  # saved when its validation was interrupted; only the state has moved on
             manifest = {"eddyline_format": FORMAT_VERSION, "state": state, "files": run.manifest(step)["files"]}
-            durable.write_json(run.checkpoint(step) / "manifest.json", seal(manifest))
+            atomic_io.write_json(run.checkpoint(step) / "manifest.json", seal(manifest))
         else:
             for name, tensor in self._snapshot["model"].items():
                 if not np.isfinite(tensor.numpy()).all():
                     raise Failure(f"{name} overflowed by step {step}, so no checkpoint was written. Lower train.lr.")
-            with durable.replacing(run.checkpoint(step)) as scratch:
+            with atomic_io.replacing(run.checkpoint(step)) as scratch:
                 scratch.mkdir()
                 for part, tensors in self._snapshot.items():
                     write_weights(scratch / f"{part}.safetensors", tensors, self._card | {"step": step})
-                files = {file.name: durable.file_digest(file) for file in scratch.iterdir()}
+                files = {file.name: atomic_io.file_digest(file) for file in scratch.iterdir()}
                 manifest = {"eddyline_format": FORMAT_VERSION, "state": state, "files": files}
-                durable.write_json(scratch / "manifest.json", seal(manifest))
+                atomic_io.write_json(scratch / "manifest.json", seal(manifest))
         publish(run, state["best_step"] or step)
         self._prune()
 
@@ -87,7 +88,7 @@ class Saver:
             with suppress(InputError, OSError, KeyError):
                 kept.add(self._run.manifest(step)["state"]["best_step"])
         for step in set(steps) - kept:
-            durable.remove(self._run.checkpoint(step).rename(self._run.checkpoints / f"{durable.PARTIAL}{step}"))
+            atomic_io.remove(self._run.checkpoint(step).rename(self._run.checkpoints / f"{atomic_io.PARTIAL}{step}"))
 
 
 def publish(run: Run, step: int) -> None:
@@ -95,7 +96,7 @@ def publish(run: Run, step: int) -> None:
     if not run.checkpoint(step).exists():  # someone removed it to free space; the published weights remain
         return
     source = run.averaged(step)
-    if run.weights.exists() and durable.file_digest(run.weights) == run.manifest(step)["files"][source.name]:
+    if run.weights.exists() and atomic_io.file_digest(run.weights) == run.manifest(step)["files"][source.name]:
         return
-    with durable.replacing(run.weights) as scratch:
+    with atomic_io.replacing(run.weights) as scratch:
         shutil.copyfile(source, scratch)

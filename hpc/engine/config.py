@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from datastore import InputError, Store
-from datastore.settings import Settings
+from datastore.common.settings import Settings
 
 
 class Train(Settings):

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from datastore.errors import Failure, Stopped
-from datastore.progress import Progress
-from datastore.team import on_leader
+from datastore.common.communicator import on_leader
+from datastore.common.errors import Failure, Stopped
+from datastore.common.progress import Progress
 from hpc.engine.backend import Backend, moment_names, trainable
 from hpc.engine.checkpoints import Saver
 from hpc.engine.devices import autocast
-from hpc.engine.feed import Feed
-from hpc.engine.journal import Journal
-from hpc.engine.ranks import Ranks
+from hpc.engine.metrics_logger import MetricsLogger
+from hpc.engine.prefetcher import Prefetcher
+from hpc.engine.process_group import ProcessGroup
 from hpc.engine.request import Request
 from hpc.engine.run import State
 from hpc.engine.stepper import Stepper
@@ -37,13 +37,13 @@ class Loop:
     dtype: torch.dtype
     backend: Backend
     stepper: Stepper
-    feed: Feed
-    ranks: Ranks
+    feed: Prefetcher
+    ranks: ProcessGroup
     stop: Stop
     progress: Progress
     state: State
     #: Rank 0 alone has these.
-    journal: Journal | None = None
+    journal: MetricsLogger | None = None
     saver: Saver | None = None
 
     def __post_init__(self) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from datastore import InputError, durable
+from datastore import InputError
+from datastore.common import atomic_io
 from hpc.engine.checkpoints import publish
 from hpc.engine.request import Request
 from hpc.engine.run import Run, State
@@ -39,16 +40,16 @@ def newest_intact(run: Run, say: Callable[[str], None]) -> State:
 def _set_aside(run: Run, step: int) -> None:
     aside = run.checkpoints / f"damaged-{step}"
     if run.checkpoint(step).exists():
-        durable.remove(aside)
+        atomic_io.remove(aside)
         run.checkpoint(step).rename(aside)
 
 
 def begin(request: Request, state: State, say: Callable[[str], None]) -> None:
     """Records the request, and drops what a killed attempt logged beyond its last checkpoint."""
     run, record, train = request.run, request.record(), request.recipe.train
-    durable.remove_partial(run.checkpoints)
-    for leftover in run.path.glob(durable.PARTIAL + "*"):  # not in evaluations/, where others may be at work
-        durable.remove(leftover)
+    atomic_io.remove_partial(run.checkpoints)
+    for leftover in run.path.glob(atomic_io.PARTIAL + "*"):  # not in evaluations/, where others may be at work
+        atomic_io.remove(leftover)
     if state.step:
         record["init"], before = run.record["init"], run.record["steps"]
         if before != request.total and state.step < request.total:
@@ -60,11 +61,11 @@ def begin(request: Request, state: State, say: Callable[[str], None]) -> None:
         publish(run, state.best_step or state.step)
     else:
         if run.checkpoints.exists():  # renamed first, so that a kill cannot leave half of an old run to resume
-            durable.remove(run.checkpoints.rename(run.path / f"{durable.PARTIAL}old"))
+            atomic_io.remove(run.checkpoints.rename(run.path / f"{atomic_io.PARTIAL}old"))
         for name in (run.weights.name, run.evaluations.name, "tensorboard", "report.html", "previews"):
-            durable.remove(run.path / name)
-    durable.write_json(run.record_file, record)
-    durable.write_text(run.config, OmegaConf.to_yaml(record["recipe"]))
+            atomic_io.remove(run.path / name)
+    atomic_io.write_json(run.record_file, record)
+    atomic_io.write_text(run.config, OmegaConf.to_yaml(record["recipe"]))
     for log, last in ((run.metrics, state.step), (run.validation, state.validated)):
         _truncate(log, last)
 

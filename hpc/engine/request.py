@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from datastore import InputError, Store
-from datastore.durable import PARTIAL
-from datastore.settings import flatten
+from datastore.common.atomic_io import PARTIAL
+from datastore.common.settings import flatten
 from hpc.engine import card
 from hpc.engine.config import Recipe
 from hpc.engine.run import FORMAT_VERSION, Run, parse_reference, read_card, weights_file

@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from datastore import InputError
-from datastore.durable import file_digest, read_json, value_digest
+from datastore.common.atomic_io import file_digest, read_json, value_digest
 
 FORMAT_VERSION = 1
 _CHOICE = re.compile(r"(.+):(best|last|step-\d+)")

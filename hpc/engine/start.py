@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from datastore import durable
-from datastore.progress import Progress
-from datastore.team import on_leader
+from datastore.common import atomic_io
+from datastore.common.communicator import on_leader
+from datastore.common.progress import Progress
 from hpc.engine import batching, card, recovery
 from hpc.engine.backend import Backend, DataParallel, Objective
 from hpc.engine.checkpoints import Saver
 from hpc.engine.devices import choose_dtype
-from hpc.engine.feed import Feed
-from hpc.engine.journal import Journal
 from hpc.engine.loop import Loop
+from hpc.engine.metrics_logger import MetricsLogger
 from hpc.engine.placement import Placement
+from hpc.engine.prefetcher import Prefetcher
+from hpc.engine.process_group import ProcessGroup
 from hpc.engine.randomness import generator
-from hpc.engine.ranks import Ranks
 from hpc.engine.request import Request
 from hpc.engine.run import FORMAT_VERSION, State, read_card
 from hpc.engine.stepper import Stepper
@@ -39,7 +39,7 @@ def train(request: Request, make_task: Callable[..., Task], placement: Placement
     recipe, run = request.recipe, request.run
     recipe.check_ranks(placement.size)
     with ExitStack() as stack:
-        ranks = stack.enter_context(Ranks(placement, recipe.engine))
+        ranks = stack.enter_context(ProcessGroup(placement, recipe.engine))
         resuming = on_leader(ranks, lambda: _claim(request, stack))
         task = make_task(recipe, request.store)
         torch.manual_seed(int(generator(recipe.seed, "weights").integers(1 << 32)))
@@ -78,7 +78,7 @@ def train(request: Request, make_task: Callable[..., Task], placement: Placement
         )
         if resuming:
             backend.restore(read_weights(run.checkpoint(state.step) / "optimizer.safetensors"), state.updates)
-        feed = stack.enter_context(closing(Feed(task, plan, ranks.rank, ranks.device, request.total)))
+        feed = stack.enter_context(closing(Prefetcher(task, plan, ranks.rank, ranks.device, request.total)))
         stepper = Stepper(recipe, model, ema, backend, feed, ranks, request.total)
         loop = Loop(request, task, model, ema, dtype, backend, stepper, feed, ranks, stop, progress, state)
         if ranks.leader:
@@ -86,7 +86,7 @@ def train(request: Request, make_task: Callable[..., Task], placement: Placement
             about = {"eddyline_format": FORMAT_VERSION, "recipe": recipe.model_dump(), "data": data}
             about["seen"] = card.with_training_frames(seen, request.store, recipe.training_split())
             loop.journal = stack.enter_context(
-                closing(Journal(request, state.step, cost.flops, ranks.device, progress))
+                closing(MetricsLogger(request, state.step, cost.flops, ranks.device, progress))
             )
             loop.saver = stack.enter_context(closing(Saver(run, about, recipe.train.keep)))
         loop.run()
@@ -102,12 +102,12 @@ def _claim(request: Request, stack: ExitStack) -> bool:
         created = not run.path.exists()
         run.path.mkdir(parents=True, exist_ok=True)
         stack.callback(lambda: run.path.rmdir() if created and not any(run.path.iterdir()) else None)
-        stack.enter_context(durable.locked(run.lock, f"{run.path} is being trained by another process"))
+        stack.enter_context(atomic_io.locked(run.lock, f"{run.path} is being trained by another process"))
     return request.continues()
 
 
 def _plan(
-    request: Request, model: nn.Module, cost: Cost, ranks: Ranks, placement: Placement
+    request: Request, model: nn.Module, cost: Cost, ranks: ProcessGroup, placement: Placement
 ) -> tuple[batching.Batching, int]:
     """The batching, and this rank's share of the node's cache.
 

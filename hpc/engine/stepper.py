@@ -9,9 +9,9 @@ from torch import nn
 
 from hpc.engine.backend import Backend, trainable
 from hpc.engine.config import Recipe
-from hpc.engine.feed import Feed
+from hpc.engine.prefetcher import Prefetcher
+from hpc.engine.process_group import ProcessGroup
 from hpc.engine.randomness import generator
-from hpc.engine.ranks import Ranks
 from hpc.engine.run import State
 
 _SCALE_GROWTH_STEPS = 2000
@@ -29,7 +29,14 @@ class Outcome:
 
 class Stepper:
     def __init__(
-        self, recipe: Recipe, model: nn.Module, ema: nn.Module, backend: Backend, feed: Feed, ranks: Ranks, total: int
+        self,
+        recipe: Recipe,
+        model: nn.Module,
+        ema: nn.Module,
+        backend: Backend,
+        feed: Prefetcher,
+        ranks: ProcessGroup,
+        total: int,
     ) -> None:
         self._recipe, self._backend, self._feed, self._ranks, self._total = recipe, backend, feed, ranks, total
         self._scaled = recipe.engine.precision == "fp16"

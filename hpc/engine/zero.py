@@ -18,13 +18,13 @@ from datastore import InputError
 from hpc.engine.backend import Objective, Verdict, make_optimizer, moment_names, squared_norm, start_state, trainable
 from hpc.engine.batching import Batching
 from hpc.engine.config import Recipe
-from hpc.engine.ranks import Ranks
+from hpc.engine.process_group import ProcessGroup
 from hpc.engine.task import Batch, Weights
 
 _BUCKET_VALUES = 1 << 24
 
 
-def _import(ranks: Ranks) -> Any:
+def _import(ranks: ProcessGroup) -> Any:
     os.environ["DS_ACCELERATOR"] = ranks.device.type
     os.environ["LOCAL_RANK"] = str(ranks.device.index or 0)
     os.environ["RANK"], os.environ["WORLD_SIZE"] = str(ranks.rank), str(ranks.size)
@@ -38,7 +38,7 @@ def _import(ranks: Ranks) -> Any:
 
 
 class Zero:
-    def __init__(self, objective: Objective, recipe: Recipe, ranks: Ranks, batching: Batching) -> None:
+    def __init__(self, objective: Objective, recipe: Recipe, ranks: ProcessGroup, batching: Batching) -> None:
         self._train, self._ranks, self._parameters = recipe.train, ranks, trainable(objective.model)
         for name, parameter in self._parameters.items():
             if parameter.is_complex():

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from datastore import InputError, Store
-from datastore.settings import Settings
+from datastore.common.settings import Settings
 from hpc.engine.config import Engine, Recipe
 
 

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from datastore import InputError, Store
+from hpc.engine.evaluator import Evaluator, Record, Row
 from hpc.engine.randomness import generator
-from hpc.engine.scoring import Items, Record, Row
 from hpc.refiner.config import Config
 
 _SLICE_SIDE = 64
 _BANDS = ("low", "middle", "high")
 
 
-class Rollouts(Items):
+class Rollouts(Evaluator):
     def __init__(self, recipe: Config, store: Store, split: str) -> None:
         self._recipe, self._store, self.notes = recipe, store, list[str]()
         network, asked = recipe.model, recipe.evaluate.rounds

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from datastore import InputError, Store
-from datastore.source import Layout
+from datastore.convert.source import Layout
 from hpc.engine.randomness import generator
 from hpc.refiner.config import Config
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from datastore import InputError, Store
-from datastore.durable import read_json
-from datastore.readers.snapshots import load_torch
+from datastore.common.atomic_io import read_json
+from datastore.convert.readers.snapshots import load_torch
 from hpc.engine.method import Imported
 
 _CHANNELS = ["u", "v", "w", "p"]

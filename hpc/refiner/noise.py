@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from datastore.physics.spectral import Box
+from datastore.physics.spectral import SpectralGrid
 from hpc.refiner.config import Refinement
 
 
-def colour(white: Tensor, refine: Refinement, box: Box, fitted: Tensor | None, velocity: list[int]) -> Tensor:
+def colour(white: Tensor, refine: Refinement, box: SpectralGrid, fitted: Tensor | None, velocity: list[int]) -> Tensor:
     """Shapes white noise, (..., channel, z, y, x), by the per-mode amplitude sqrt(E(k))/k.
 
     `fitted` is (2, shells): wavenumbers and the training data's E at them. `velocity` indexes u, v and w. If the noise

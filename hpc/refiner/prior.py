@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from datastore.physics.navier_stokes import NavierStokes
-from datastore.physics.spectral import Box
+from datastore.physics.spectral import SpectralGrid
 
 FINER = 2
 #: A frame that needs more solver steps than this has blown up, or has the wrong time step or spacing.
@@ -30,11 +30,11 @@ class Closure(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def box_of(shape: tuple[int, ...], spacing: tuple[float, ...], device: torch.device) -> Box:
-    return Box(shape, spacing, device=device)
+def box_of(shape: tuple[int, ...], spacing: tuple[float, ...], device: torch.device) -> SpectralGrid:
+    return SpectralGrid(shape, spacing, device=device)
 
 
-def _interpolated(velocity: Tensor, fine: Box) -> Tensor:
+def _interpolated(velocity: Tensor, fine: SpectralGrid) -> Tensor:
     """The field's Fourier coefficients in the finer box. Nyquist modes have no sign, and are left out."""
     z, y, x = ((n + 1) // 2 for n in velocity.shape[1:])
     shared = (slice(None), torch.arange(1 - z, z)[:, None], torch.arange(1 - y, y), slice(x))
@@ -70,7 +70,7 @@ class Solver:
         return torch.stack(found)
 
 
-def _loss(box: Box, before: Tensor, after: Tensor) -> Tensor:
+def _loss(box: SpectralGrid, before: Tensor, after: Tensor) -> Tensor:
     """The logarithm of the factor by which the amplitude fell, in each of the largest shells. An empty one gives 0."""
     first, last = box.shell_energy(before), box.shell_energy(after)
     floor = 1e-6 * first.sum() + 1e-30

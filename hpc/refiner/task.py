@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from datastore import Store
-from datastore.cache import Loader
+from datastore.loading.cache import Loader
 from datastore.physics.navier_stokes import SOLVER_BYTES_PER_POINT
 from datastore.physics.spectral import energy_spectrum
 from hpc.engine import card

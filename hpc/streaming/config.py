@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from datastore import InputError, Store
-from datastore.settings import Settings
+from datastore.common.settings import Settings
 from hpc.engine.config import Recipe
 
 #: The competition's constant for the width of an interval, in m/s.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from datastore import InputError
-from datastore.durable import replacing
+from datastore.common.atomic_io import replacing
 
 MODULES = [
     *(f"nets/{name}.py" for name in ("winograd", "blocks", "unet", "fno")),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from datastore import InputError, Store
-from datastore.readers.snapshots import load_torch
+from datastore.convert.readers.snapshots import load_torch
 from hpc.engine.method import Imported
 from hpc.streaming.harness import ORGANISERS
 

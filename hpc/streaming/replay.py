@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from datastore import InputError, Store
-from datastore.splits import matching
-from hpc.engine.scoring import Items, Record, Row
+from datastore.format.splits import matching
+from hpc.engine.evaluator import Evaluator, Record, Row
 from hpc.streaming import scores
 from hpc.streaming.config import Config
 
@@ -17,7 +17,7 @@ _BASELINES = {
 }
 
 
-class Replay(Items):
+class Replay(Evaluator):
     """Each item is one trajectory, or the stretch of it that lies in the split."""
 
     def __init__(self, recipe: Config, store: Store, split: str) -> None:

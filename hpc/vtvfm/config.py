@@ -6,7 +6,7 @@ from typing import Literal, Self, get_args
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from datastore import InputError, Store
-from datastore.settings import Settings
+from datastore.common.settings import Settings
 from hpc.engine.config import Recipe
 
 Sampler = Literal["euler", "heun", "taylor2", "verlet", "dopri5", "multistep"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from datastore import InputError
-from datastore.source import Layout
+from datastore.convert.source import Layout
 from hpc.vtvfm.config import Config
 
 _BLOCK_VALUES = 200_000

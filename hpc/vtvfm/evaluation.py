@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from datastore import InputError, Store
-from datastore.cache import Loader
+from datastore.loading.cache import Loader
 from hpc.engine import card
+from hpc.engine.evaluator import Evaluator, Record, Row
 from hpc.engine.randomness import generator
-from hpc.engine.scoring import Items, Record, Row
 from hpc.vtvfm import scores
 from hpc.vtvfm.config import Config
 from hpc.vtvfm.drawing import Drawer, block_size, state_shape
@@ -17,7 +17,7 @@ _MOST_COMPARED = 10_000
 TRUTH, NOISE = "truth against truth", "white noise"
 
 
-def choose(recipe: Config, store: Store, split: str) -> Items:
+def choose(recipe: Config, store: Store, split: str) -> Evaluator:
     from hpc.vtvfm.fid import Frechet
 
     return (Frechet if recipe.evaluate.fid_network else Draws)(recipe, store, split)
@@ -29,7 +29,7 @@ def shown(samples: np.ndarray) -> list[Any]:
     return few.tolist() if few.dtype == np.uint8 else np.char.mod("%.4g", few).astype(float).tolist()
 
 
-class Draws(Items):
+class Draws(Evaluator):
     """Each item compares one draw of samples with one draw of the truth."""
 
     def __init__(self, recipe: Config, store: Store, split: str) -> None:

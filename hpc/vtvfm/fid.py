@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from datastore import InputError, Store
-from datastore.fetch import REMOTES
+from datastore.convert.fetch import REMOTES
 from hpc.engine import card
-from hpc.engine.scoring import Items, Record, Row
+from hpc.engine.evaluator import Evaluator, Record, Row
 from hpc.vtvfm import scores
 from hpc.vtvfm.config import Config
 from hpc.vtvfm.drawing import Drawer, block_size
@@ -21,7 +21,7 @@ _BLOCKS_PER_ITEM = 4
 _SAMPLES, _FEATURES = 50_000, 2048
 
 
-class Frechet(Items):
+class Frechet(Evaluator):
     """Each item is the features of a few blocks of samples."""
 
     def __init__(self, recipe: Config, store: Store, split: str) -> None:

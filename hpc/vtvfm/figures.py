@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
-from datastore.durable import replacing
+from datastore.common.atomic_io import replacing
 from datastore.plot import tile
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import ot
 
-from datastore.errors import Failure
+from datastore.common.errors import Failure
 
 #: The largest total error in a plan's marginals, which each add up to 1.
 TOLERANCE = 1e-4

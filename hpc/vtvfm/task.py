@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from datastore import Store
-from datastore.cache import Loader
+from datastore.loading.cache import Loader
 from hpc.engine import card
 from hpc.engine.randomness import generator, shuffled
 from hpc.engine.task import Batch, Cost, Setup, Task

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from datastore import InputError
-from datastore.errors import Failure
+from datastore.common.errors import Failure
 from jobs.cli.options import Json
 from jobs.cluster import control, states
 from jobs.cluster.folder import JobFolder

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option, Typer
 
 from datastore import InputError, Store
-from datastore.errors import Failure
+from datastore.common.errors import Failure
 from hpc.engine.stop import Stop
 from jobs import launch
 from jobs.cli.options import Json, Overrides, Overwrite, StorePath
@@ -19,8 +19,8 @@ _LISTED_TRAJECTORIES = 100
 
 def files_from(params: dict[str, Any]) -> Any:
     """The origin that the arguments of `convert` describe."""
-    from datastore.readers import Files
-    from datastore.selection import Options
+    from datastore.convert.readers import Files
+    from datastore.convert.selection import Options
 
     given = {key: params[key] for key in Options.model_fields if params[key] is not None}
     given |= {
@@ -32,8 +32,8 @@ def files_from(params: dict[str, Any]) -> Any:
 
 
 def write_store(origin: Any, store: Path, stop: Stop, overwrite: bool, as_json: bool, shard_mb: float = 128) -> None:
-    from datastore import writer
-    from datastore.progress import Progress
+    from datastore.common.progress import Progress
+    from datastore.convert import writer
 
     team = launch.team()
     with Progress("frames", team.rank == 0) as progress:
@@ -45,7 +45,7 @@ def write_store(origin: Any, store: Path, stop: Stop, overwrite: bool, as_json: 
 
 
 def summary(store: Store) -> dict[str, Any]:
-    from datastore.splits import starts
+    from datastore.format.splits import starts
 
     attrs = store.attrs
     result = {
@@ -123,7 +123,7 @@ def info(store: StorePath, as_json: Json = False) -> None:
 @app.command()
 def verify(store: StorePath, as_json: Json = False) -> None:
     """Check every shard against its checksum."""
-    from datastore.verify import faults
+    from datastore.format.verify import faults
 
     opened = Store(store)
     found = [{"shard": str(fault.file), "problem": fault.problem} for fault in faults(opened, launch.threads())]
@@ -149,7 +149,7 @@ def split(
     as_json: Json = False,
 ) -> None:
     """Set the splits, and with them the training statistics. Nothing is converted again."""
-    from datastore import splits
+    from datastore.format import splits
 
     opened = Store(store)
     if [bool(fractions), bool(val or test), bool(file)].count(True) != 1:
@@ -206,7 +206,7 @@ def fetch(
     as_json: Json = False,
 ) -> None:
     """Download public files into a folder."""
-    from datastore.fetch import REMOTES, fetch
+    from datastore.convert.fetch import REMOTES, fetch
 
     files = fetch(REMOTES[name], folder, mirror)
     notes = [f"{r.name} has no published checksum; its SHA-256 is shown." for r in REMOTES[name] if not r.checksum]

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 from datastore import InputError
-from datastore.progress import Progress
+from datastore.common.progress import Progress
 from jobs import launch
 from jobs.cli.data import write_store
 from jobs.cli.options import (
@@ -34,7 +34,7 @@ app = Typer()
 
 def evaluation_from(params: dict[str, Any]) -> Any:
     """The evaluation that the arguments of `evaluate` describe."""
-    from hpc.evaluation import Evaluation
+    from hpc.inference.evaluation import Evaluation
     from jobs.recipes import parse_overrides
 
     overrides = [*(params["overrides"] or []), *([f"rounds={params['rounds']}"] if params.get("rounds") else [])]
@@ -138,7 +138,7 @@ def score(predictions: Path, targets: Path, overrides: Overrides = None, as_json
 
 def sampling_from(params: dict[str, Any]) -> Any:
     """The sampling that the arguments of `sample` describe."""
-    from hpc.sampling import Sampling
+    from hpc.inference.sampling import Sampling
     from jobs.recipes import parse_overrides
 
     overrides = parse_overrides(params["overrides"] or [])
@@ -165,8 +165,8 @@ def sample(
 
 def forecast_from(params: dict[str, Any]) -> Any:
     """The origin that the arguments of `forecast` describe."""
-    from datastore.computed import Computed
-    from hpc.trained import Trained
+    from datastore.convert.computed import Computed
+    from hpc.inference.trained import Trained
     from jobs.recipes import parse_overrides
 
     trained = Trained(params["run"], parse_overrides(params["overrides"] or []))

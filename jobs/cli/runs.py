@@ -85,7 +85,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Make a run from a checkpoint of the papers' own code."""
-    from hpc.importing import import_checkpoint
+    from hpc.inference.importing import import_checkpoint
 
     emit(import_checkpoint(checkpoint, out, Store(store) if store else None, stats), as_json)
 
@@ -98,7 +98,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a forecaster and its adapter as a folder that needs nothing of Eddyline."""
-    from hpc.trained import Trained
+    from hpc.inference.trained import Trained
     from jobs.recipes import parse_overrides
 
     trained = Trained(run, parse_overrides(overrides or []))

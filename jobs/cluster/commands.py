@@ -106,7 +106,7 @@ def _check_inference(make: Callable[[dict[str, Any]], Any], scores: bool = False
     """`make` builds the command's work from its arguments, which checks them."""
 
     def check(command: Command, ranks: int, ready: bool, upstream: Upstream) -> None:
-        from hpc.trained import with_inference_settings
+        from hpc.inference.trained import with_inference_settings
 
         if ready:
             make(command.params)
@@ -120,7 +120,7 @@ def _check_inference(make: Callable[[dict[str, Any]], Any], scores: bool = False
 
 
 def _check_convert(command: Command, ranks: int, ready: bool, upstream: Upstream) -> None:
-    from datastore.writer import check_target
+    from datastore.convert.writer import check_target
     from hpc.engine.request import require
 
     if ranks > 1:
@@ -134,8 +134,8 @@ def _check_convert(command: Command, ranks: int, ready: bool, upstream: Upstream
 
 
 def _check_simulate(command: Command, ranks: int, ready: bool, upstream: Upstream) -> None:
+    from datastore.convert.writer import check_target
     from datastore.physics.simulation import simulation
-    from datastore.writer import check_target
 
     origin = simulation(command.params["flow"], recipes.parse_overrides(command.params["overrides"] or []))
     check_target(origin, Path(command.params["store"]), command.params["overwrite"])

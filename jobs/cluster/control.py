@@ -3,7 +3,7 @@
 import sys
 import time
 
-from datastore import durable
+from datastore.common import atomic_io
 from jobs import outcome
 from jobs.cluster.folder import JobFolder
 from jobs.cluster.states import ACTIVE, TaskState, describe, overall, scheduler, snapshot
@@ -13,7 +13,7 @@ from jobs.output import cell
 def retry(folder: JobFolder) -> list[str]:
     """Queues each task that is neither done nor on its way, and all that comes after one."""
     backend = scheduler(folder.plan)
-    with durable.locked(folder.path / ".lock", f"{folder.path} is being submitted"):
+    with atomic_io.locked(folder.path / ".lock", f"{folder.path} is being submitted"):
         tasks, again = snapshot(folder), set[str]()
         wanted = []
         for found in tasks:

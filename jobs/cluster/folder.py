@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from datastore import InputError
-from datastore.durable import read_json, write_json
+from datastore.common.atomic_io import read_json, write_json
 from jobs.outcome import Outcome
 
 

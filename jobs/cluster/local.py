@@ -16,8 +16,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from datastore import InputError, durable
-from datastore.errors import Failure
+from datastore import InputError
+from datastore.common import atomic_io
+from datastore.common.errors import Failure
 from jobs import launch
 from jobs.child import PYTHON, Child, forward_signals
 from jobs.cluster.folder import JobFolder, Task, stages
@@ -42,7 +43,7 @@ def check(folder: JobFolder, plan: dict[str, Any]) -> list[str]:
 
 
 def queue(folder: JobFolder, wanted: list[Task], active: list[Task]) -> None:
-    if durable.is_locked(_lock(folder)):
+    if atomic_io.is_locked(_lock(folder)):
         raise InputError(f"{folder.path} is still running. Wait for it, or cancel it, and then retry.")
     with (folder.logs / "driver.log").open("a") as log:
         command = [*PYTHON, "-m", __name__, str(folder.path)]
@@ -55,7 +56,7 @@ def queue(folder: JobFolder, wanted: list[Task], active: list[Task]) -> None:
 
 
 def poll(folder: JobFolder) -> dict[str, tuple[str, str]]:
-    if not durable.is_locked(_lock(folder)):
+    if not atomic_io.is_locked(_lock(folder)):
         return {}
     live = {}
     for task in folder.tasks.values():
@@ -76,7 +77,7 @@ def drive(folder: JobFolder, foreground: bool = False) -> None:
     """Runs every task that is not done, until all have ended or the rest wait on a failure."""
     running: dict[Child, tuple[Task, int, list[str]]] = {}
     received = forward_signals(lambda: list(running))
-    with durable.locked(_lock(folder), f"{folder.path} is already running"):
+    with atomic_io.locked(_lock(folder), f"{folder.path} is already running"):
         waiting = [task for task in folder.tasks.values() if not folder.done(task)]
         unfinished = {stage: sum(task.stage == stage for task in waiting) for stage in folder.stages}
         for task in waiting:
@@ -107,7 +108,7 @@ def drive(folder: JobFolder, foreground: bool = False) -> None:
             for child in list(running):
                 if ending := child.outcome():
                     task, share, mine = running.pop(child)
-                    durable.write_json(folder.record(task, 0), ending)
+                    atomic_io.write_json(folder.record(task, 0), ending)
                     unfinished[task.stage] -= ending["state"] == "done"
                     free_cores, free_gpus = free_cores + share, free_gpus + mine
 
@@ -117,7 +118,7 @@ def _start(folder: JobFolder, task: Task, ranks: int, cores: int, gpus: list[str
     if ranks > 1 and task.gpu:  # a conversion uses threads here
         arguments.insert(1, f"--nproc={ranks}")
     variables = {"OMP_NUM_THREADS": str(cores)} | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
-    durable.write_json(folder.record(task, "started"), {"host": socket.gethostname(), "ranks": ranks, "cores": cores})
+    atomic_io.write_json(folder.record(task, "started"), {"host": socket.gethostname(), "ranks": ranks, "cores": cores})
     with nullcontext(sys.stderr) if foreground else log(folder, task, 0).open("a") as output:
         print(f"\n$ {shlex.join(['eddyline', *arguments])}", file=output, flush=True)
         return Child(

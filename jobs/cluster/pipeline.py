@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from datastore import InputError
-from datastore.settings import Settings
+from datastore.common.settings import Settings
 
 MAX_TASKS = 100_000
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.]*)\}")

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from datastore import InputError, durable
+from datastore import InputError
+from datastore.common import atomic_io
 from hpc.methods import METHODS, method
 from jobs import recipes
 from jobs.cluster import pipeline
@@ -45,8 +46,8 @@ class Draft:
         except FileExistsError:
             raise InputError(f"another submission has just taken {self.folder.path}") from None
         for path, text in self.files.items():
-            durable.write_text(path, text)
-        durable.write_json(self.folder.plan_file, self.plan)
+            atomic_io.write_text(path, text)
+        atomic_io.write_json(self.folder.plan_file, self.plan)
 
 
 def new_folder(work: list[str]) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from datastore import InputError
-from datastore.settings import Settings
+from datastore.common.settings import Settings
 from jobs import recipes
 from jobs.launch import minutes
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from datastore import InputError
-from datastore.errors import Failure
+from datastore.common.errors import Failure
 from jobs.child import PYTHON
 from jobs.cluster.folder import JobFolder, Task, stages
 from jobs.launch import minutes

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from datastore import InputError
-from datastore.durable import read_json
+from datastore.common.atomic_io import read_json
 from jobs.cluster import local, slurm
 from jobs.cluster.folder import JobFolder, Task
 from jobs.outcome import first_failure

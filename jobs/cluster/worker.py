@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from datastore import durable
-from datastore.errors import InputError
+from datastore.common import atomic_io
+from datastore.common.errors import InputError
 from jobs import outcome
 from jobs.child import Child, forward_signals
 from jobs.cluster.folder import JobFolder, Task
@@ -24,7 +24,7 @@ def run_task(path: str, name: str) -> None:
     if folder.done(task):
         sys.exit(0)
     if absent := [other.name for stage in task.after for other in folder.stages[stage] if not folder.done(other)]:
-        durable.write_json(record, outcome.failed(f"{absent[0]}, which it waits for, is not done", secondary=True))
+        atomic_io.write_json(record, outcome.failed(f"{absent[0]}, which it waits for, is not done", secondary=True))
         sys.exit(1)
     # MPI's link to Slurm is an inherited file descriptor.
     children.append(Child(f"rank {rank}", task.arguments, record, {}, cwd=folder.plan["cwd"], close_fds=False))
@@ -36,7 +36,7 @@ def run_task(path: str, name: str) -> None:
         ending = _requeue(folder, task, ending)
     elif not record.exists() and signal.SIGTERM in received:
         ending["secondary"] = True
-    durable.write_json(record, ending)
+    atomic_io.write_json(record, ending)
     # After a pre-emption Slurm requeues by itself. With status 0, a mere signal would release later stages.
     sys.exit(0 if ending["state"] == "done" or ending.get("requeued") else 1)
 
@@ -45,14 +45,14 @@ def _requeue(folder: JobFolder, task: Task, ending: outcome.Outcome) -> outcome.
     """Queues the job again, unless restarts have stopped getting anywhere. The first rank to arrive does it."""
     restart, notes = int(os.environ.get("SLURM_RESTART_COUNT", 0)), folder.record(task, "restarts")
     try:
-        with durable.locked(notes.with_suffix(".lock"), "another rank is requeueing"):
-            before = durable.read_json(notes) if notes.exists() else {"restart": -1, "progress": 0, "idle": 0}
+        with atomic_io.locked(notes.with_suffix(".lock"), "another rank is requeueing"):
+            before = atomic_io.read_json(notes) if notes.exists() else {"restart": -1, "progress": 0, "idle": 0}
             if before["restart"] == restart:
                 return ending | {"requeued": True}
             idle = before["idle"] + 1 if ending["progress"] <= before["progress"] else 0
             if idle > folder.plan["profile"]["max_restarts"]:
                 return outcome.failed(f"{idle} starts in a row made no progress; ask for more --time")
-            durable.write_json(notes, {"restart": restart, "progress": ending["progress"], "idle": idle})
+            atomic_io.write_json(notes, {"restart": restart, "progress": ending["progress"], "idle": idle})
             job = folder.ids().get(task.name, os.environ["SLURM_JOB_ID"])
             print(f"{time.strftime('%F %T')}  Requeueing job {job}.", flush=True)
             done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, process_group=0)

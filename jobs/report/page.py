@@ -12,9 +12,10 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from datastore import InputError, durable
+from datastore import InputError
+from datastore.common import atomic_io
 from hpc.engine.run import Run, read_lines
-from hpc.evaluation import details_file
+from hpc.inference.evaluation import details_file
 from hpc.methods import method
 from jobs.cluster.folder import JobFolder
 from jobs.output import cell, score_rows
@@ -46,7 +47,7 @@ def write_report(folders: list[Path], out: Path) -> Path:
     with matplotlib.rc_context({"axes.spines.top": False, "axes.spines.right": False}):
         for index, (path, name) in enumerate(_names(runs).items()):
             sections += _run_sections(Run(path), name, index < _ILLUSTRATED_RUNS)
-    durable.write_text(out, render(", ".join(_names(folders).values()), sections))
+    atomic_io.write_text(out, render(", ".join(_names(folders).values()), sections))
     return out
 
 
@@ -82,9 +83,9 @@ def _run_sections(run: Run, name: str, illustrated: bool) -> list[dict[str, Any]
 
 
 def _evaluation(run: str, file: Path, illustrated: bool) -> dict[str, Any]:
-    result = durable.read_json(file)
+    result = atomic_io.read_json(file)
     if illustrated:
-        result["details"] = durable.read_json(details_file(file))
+        result["details"] = atomic_io.read_json(details_file(file))
     origin = "simulated data" if result["source"].startswith("simulated") else f"converted from {result['source']}"
     about = f"{result['items']} item(s) of {Path(result['store']).name} ({origin}); splits {result['split_origin']}."
     changed = "".join(f", {key}={value}" for key, value in result["changed"].items())

@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from datastore import InputError, durable
+from datastore import InputError
+from datastore.common import atomic_io
 from jobs.cluster import states
 from jobs.cluster.folder import JobFolder
 from jobs.output import cell, columns, score_rows
@@ -73,7 +74,7 @@ def _from_job(folder: JobFolder) -> tuple[list[Entry], list[dict[str, str]]]:
             missing.append(
                 {"task": task.stage, "why": "its parts scored different weights, as the run was still training"}
             )
-        elif result := durable.read_json(*paths) if min(paths).exists() else _merge(folder, task.arguments):
+        elif result := atomic_io.read_json(*paths) if min(paths).exists() else _merge(folder, task.arguments):
             entries.append(({"stage": task.stage} | {k: v for k, v in task.labels.items() if k != "seed"}, result))
         else:
             missing.append({"task": task.name, "why": f"{min(paths)} has been removed"})
@@ -98,14 +99,14 @@ def _from_runs(folder: Path) -> tuple[list[Entry], list[dict[str, str]]]:
     groups: dict[str, list[tuple[Path, dict[str, Any]]]] = {}
     missing = []
     for record in sorted(file for depth in ("", "*/", "*/*/") for file in folder.glob(f"{depth}run.json")):
-        run, about = record.parent, durable.read_json(record)
+        run, about = record.parent, atomic_io.read_json(record)
         files = sorted(run.glob("evaluations/[!.]*.json"), key=lambda file: file.stat().st_mtime_ns)
         unmerged = [parts for parts in run.glob("evaluations/*.parts") if not parts.with_suffix(".json").exists()]
         missing += [{"task": str(parts), "why": "the evaluation is unfinished"} for parts in unmerged]
         missing += [{"task": str(run), "why": "it has no evaluation"}] * (not files and not unmerged)
         trained = {key: value for key, value in about["recipe"].items() if key not in ("seed", "engine")}
         latest = {}
-        for result in map(durable.read_json, files):
+        for result in map(atomic_io.read_json, files):
             latest[
                 repr((trained, about["store"], *(result[key] for key in ("store", "split", "settings", "choice"))))
             ] = result
@@ -155,9 +156,9 @@ def write(summary: dict[str, Any], folder: Path) -> list[str]:
         about = [*(_as_text(row["labels"].get(name)) for name in labels), row["n"], summary["complete"]]
         writer.writerow([*about, *map(row["values"].get, scores), *map(row["spread"].get, spreads)])
     files = [folder / f"summary.{suffix}" for suffix in ("csv", "json", "html")]
-    durable.write_text(files[0], text.getvalue())
-    durable.write_json(files[1], summary)
-    durable.write_text(files[2], render(folder.resolve().name, [section(summary, folder)]))
+    atomic_io.write_text(files[0], text.getvalue())
+    atomic_io.write_json(files[1], summary)
+    atomic_io.write_text(files[2], render(folder.resolve().name, [section(summary, folder)]))
     return list(map(str, files))
 
 

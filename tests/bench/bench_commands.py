@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 
-from datastore.durable import write_json
+from datastore.common.atomic_io import write_json
 from jobs.cluster.folder import JobFolder
 from tests.bench.measure import benchmark, command, interleaved, row
 from tests.support import cli

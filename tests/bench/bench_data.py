@@ -7,10 +7,10 @@ import subprocess
 import numpy as np
 
 import datastore
-from datastore import writer
-from datastore.cache import Loader
-from datastore.computed import Computed
-from datastore.readers.images import image_layout
+from datastore.convert import writer
+from datastore.convert.computed import Computed
+from datastore.convert.readers.images import image_layout
+from datastore.loading.cache import Loader
 from tests.bench.measure import benchmark, command, interleaved, ratio, row, seconds
 from tests.support import save_cubes
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from datastore.durable import read_json
-from hpc.evaluation import details_file
+from datastore.common.atomic_io import read_json
+from hpc.inference.evaluation import details_file
 from tests.bench.measure import experiment
 from tests.bench.study import on_each_core, result, simulated, trained, workplace
 

@@ -8,7 +8,7 @@ import torch
 
 import datastore
 import hpc
-from hpc.importing import import_checkpoint
+from hpc.inference.importing import import_checkpoint
 from hpc.streaming import scores
 from hpc.streaming.config import Scoring
 from hpc.streaming.harness import ORGANISERS

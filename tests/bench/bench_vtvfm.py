@@ -10,10 +10,10 @@ import torch
 
 import datastore
 import hpc
-from datastore import writer
-from datastore.computed import Computed
-from datastore.readers.cifar import CLASSES
-from datastore.readers.images import image_layout
+from datastore.convert import writer
+from datastore.convert.computed import Computed
+from datastore.convert.readers.cifar import CLASSES
+from datastore.convert.readers.images import image_layout
 from hpc.engine.run import read_lines
 from hpc.nets.mlp import MLP
 from hpc.vtvfm import pairing, samplers, scores

@@ -16,7 +16,7 @@ import datastore
 import hpc
 from datastore.physics import lattice
 from datastore.physics.simulation import flow_class
-from hpc.importing import import_checkpoint
+from hpc.inference.importing import import_checkpoint
 from hpc.streaming.harness import ORGANISERS
 from hpc.vtvfm import samplers
 from tests.bench import sources

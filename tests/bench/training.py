@@ -7,9 +7,9 @@ import torch
 from hpc.engine import batching
 from hpc.engine.backend import DataParallel, Objective
 from hpc.engine.devices import choose_dtype
-from hpc.engine.feed import Feed
 from hpc.engine.placement import Placement
-from hpc.engine.ranks import Ranks
+from hpc.engine.prefetcher import Prefetcher
+from hpc.engine.process_group import ProcessGroup
 from hpc.engine.run import State
 from hpc.engine.stepper import Stepper
 from hpc.engine.task import Setup
@@ -22,7 +22,7 @@ from tests.reference import streaming, vtvfm
 class Tuned:
     def __init__(self, name, store, *overrides):
         self.recipe = recipe = resolve(name, overrides)
-        ranks, self.state = Ranks(Placement(), recipe.engine), State()
+        ranks, self.state = ProcessGroup(Placement(), recipe.engine), State()
         self.device, self.dtype = ranks.device, choose_dtype(recipe.engine.precision, ranks.device)
         self.task = method(recipe.method)["task"](recipe, store)
         self.model = self.task.build().to(self.device)
@@ -32,7 +32,7 @@ class Tuned:
         plan = batching.plan(recipe, self.model, self.cost, 1, self.device, memory)
         self.task.prepare(self.model, Setup(self.device, plan.recompute, 2 << 30, ranks.threads))
         self.backend = DataParallel(Objective(self.task, self.model, self.device, self.dtype), recipe.train, ranks)
-        self.feed = Feed(self.task, plan, 0, self.device, 10**9)
+        self.feed = Prefetcher(self.task, plan, 0, self.device, 10**9)
         self._stepper = Stepper(recipe, self.model, self.ema, self.backend, self.feed, ranks, 10**9)
 
     def step(self):

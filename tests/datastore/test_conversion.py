@@ -14,7 +14,7 @@ import pytest
 
 import datastore
 from datastore import InputError
-from datastore.fetch import Remote, fetch
+from datastore.convert.fetch import Remote, fetch
 from tests.support import (
     BIN,
     EDDYLINE,

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import datastore
-from datastore import InputError, splits
+from datastore import InputError
 from datastore.export import export
+from datastore.format import splits
 from datastore.physics.navier_stokes import NavierStokes, taylor_green
-from datastore.physics.spectral import Box
+from datastore.physics.spectral import SpectralGrid
 from tests.support import cli, cli_json, convert, refused, save_cubes, solenoidal
 
 FIELDS = solenoidal(8)
@@ -47,7 +48,7 @@ def test_what_the_data_cannot_tell_is_said(tmp_path):
     store = convert(save_cubes(tmp_path / "noise", noise), tmp_path / "a")
     assert store.attrs["transposition"] == [0, 1, 2] and not any(store.periodic)
     assert sum("cannot" in note for note in store.attrs["provenance"]["notes"]) == 2
-    box = Box((16,) * 3)
+    box = SpectralGrid((16,) * 3)
     first = NavierStokes(box, 0).fields(taylor_green(box))[None].numpy()
     notes = convert(save_cubes(tmp_path / "tgv", first), tmp_path / "b").attrs["provenance"]["notes"]
     assert "cannot tell which axis" in notes[0]

@@ -35,7 +35,7 @@ def cutout(path, spelling, frames=range(4), variables="up", step=1, dataset="iso
 
 @pytest.mark.parametrize("spelling", ["old", "web", "giverny"])
 def test_each_jhtdb_spelling_over_several_files(tmp_path, spelling, monkeypatch):
-    monkeypatch.setattr("datastore.readers.jhtdb._SLAB_BYTES", 2 * FIELDS[0, :3, 0].nbytes)
+    monkeypatch.setattr("datastore.convert.readers.jhtdb._SLAB_BYTES", 2 * FIELDS[0, :3, 0].nbytes)
     files = [
         cutout(tmp_path / "isotropic1024coarse (1).h5", spelling, range(2, 4), "u"),
         cutout(tmp_path / "download", spelling, range(3), "u"),

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from datastore import InputError
+from datastore.convert.readers.cifar import CLASSES
 from datastore.plot import draw
-from datastore.readers.cifar import CLASSES
 from tests.support import convert, public, real_cifar
 
 

@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import datastore
-from datastore import InputError, statistics, writer
-from datastore.cache import Loader
-from datastore.shards import ShardedArray
-from datastore.verify import faults
+from datastore import InputError
+from datastore.convert import writer
+from datastore.format import statistics
+from datastore.format.shards import ShardedArray
+from datastore.format.verify import faults
+from datastore.loading.cache import Loader
 from tests.support import convert, flip_bit, save_cubes, solenoidal
 
 

@@ -4,19 +4,20 @@ import numpy as np
 import pytest
 import torch
 
-from datastore import InputError, Store, writer
-from datastore.computed import Computed
-from datastore.errors import Stopped
+from datastore import InputError, Store
+from datastore.common.errors import Stopped
+from datastore.convert import writer
+from datastore.convert.computed import Computed
+from datastore.convert.source import Layout
 from datastore.physics.navier_stokes import FORCED_ENERGY
-from datastore.physics.spectral import Box, derivative, divergence, energy_spectrum
-from datastore.source import Layout
+from datastore.physics.spectral import SpectralGrid, derivative, divergence, energy_spectrum
 from tests.reference.data import taylor_green
 from tests.support import public
 
 
 def test_taylor_green_matches_the_published_curves(simulate):
     reference = np.loadtxt(public("tgv_re1600/spectral_Re1600_512.gdiag"))
-    store, box = simulate("tgv", n=64, dt=0.25, frames=25), Box((64,) * 3)
+    store, box = simulate("tgv", n=64, dt=0.25, frames=25), SpectralGrid((64,) * 3)
     for frame, t in enumerate(store.per_frame("time")):
         modes = box.forward(torch.from_numpy(store.read(frame, frame + 1)[0, :3]))
         _, energy, _, enstrophy = reference[round(100 * t)]
@@ -30,7 +31,7 @@ def test_the_solver_matches_its_plain_form(simulate):
 
 
 def test_forced_turbulence_is_solenoidal_and_its_pressure_solves_poisson(simulate):
-    store, box = simulate("fit", n=32, frames=2, spinup=1, viscosity=0.02), Box((32,) * 3, dtype=torch.float64)
+    store, box = simulate("fit", n=32, frames=2, spinup=1, viscosity=0.02), SpectralGrid((32,) * 3, dtype=torch.float64)
     *u, p = torch.from_numpy(store.read()[1]).double()
 
     def d(field, component):

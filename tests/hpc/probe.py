@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from datastore.settings import Settings
+from datastore.common.settings import Settings
 from hpc import methods
 from hpc.engine.config import Recipe
 from hpc.engine.method import Method

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import datastore
 import hpc
 from datastore.physics.navier_stokes import NavierStokes
-from datastore.physics.spectral import Box, divergence
+from datastore.physics.spectral import SpectralGrid, divergence
 from hpc.engine.randomness import generator
 from hpc.engine.task import Setup
 from hpc.nets.blocks import Conv, Norm
@@ -200,7 +200,7 @@ PRIORS = [
 @pytest.mark.parametrize(("settings", "expected"), PRIORS)
 @pytest.mark.parametrize("solenoid", [False, True])
 def test_each_noise_prior_has_its_spectrum_and_unit_variance(settings, expected, solenoid):
-    box, white = Box((32,) * 3), torch.randn(40, 4, 32, 32, 32, generator=torch.Generator().manual_seed(0))
+    box, white = SpectralGrid((32,) * 3), torch.randn(40, 4, 32, 32, 32, generator=torch.Generator().manual_seed(0))
     noise = colour(white, Refinement(**settings, divergence_free=solenoid), box, torch.stack([K, K**-3]), [0, 1, 2])
     assert noise[:, :3].var() == pytest.approx(1, abs=0.05) and noise.mean().abs() < 0.01
     ratio = (box.shell_energy(box.forward(noise[:, :3].flatten(0, 1)))[1:17] / expected)[3:15]
@@ -212,7 +212,7 @@ def test_each_noise_prior_has_its_spectrum_and_unit_variance(settings, expected,
 
 @pytest.mark.parametrize(("shape", "orders"), [((12, 12, 12), 6), ((8, 12, 12), 2), ((8, 10, 12), 1)])
 def test_each_symmetry_maps_a_solution_to_a_solution(shape, orders):
-    box = Box(shape, [0.5] * 3)
+    box = SpectralGrid(shape, [0.5] * 3)
     solver, symmetries = NavierStokes(box, 0.05), Symmetries(shape, [0.5] * 3, [True] * 3, [0, 1, 2])
 
     def evolve(velocity):

@@ -12,7 +12,7 @@ import torch
 
 import datastore
 import hpc
-from hpc.importing import import_checkpoint
+from hpc.inference.importing import import_checkpoint
 from hpc.streaming import scores
 from hpc.streaming.calibrated import Blend, Calibrated
 from hpc.streaming.config import Scoring

@@ -122,7 +122,7 @@ def test_pairing_real_images():
 
 @pytest.mark.filterwarnings("ignore:Warning. numerical errors")
 def test_a_plan_that_does_not_converge_is_an_error():
-    with pytest.raises(datastore.errors.Failure, match="marginals"):
+    with pytest.raises(datastore.common.errors.Failure, match="marginals"):
         pairing.entropic_plan(pairing.centred_costs(*np.random.default_rng(0).standard_normal((2, 12, 2))), 1e-7)
 
 

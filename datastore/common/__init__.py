@@ -1,0 +1,1 @@
+"""Errors, atomic files, progress and communicators. It imports nothing else of Eddyline."""

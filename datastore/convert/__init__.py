@@ -1,0 +1,1 @@
+"""From sources to a store: one reader per format, selection, and the parallel writer."""

@@ -1,0 +1,116 @@
+"""Ways to divide a store's frames into train, val and test."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datastore.common.atomic_io import read_json
+from datastore.common.errors import InputError
+
+Splits = dict[str, list[range]]
+NAMES = ("train", "val", "test")
+FRACTIONS = (0.7, 0.15, 0.15)
+
+
+def starts(spans: Sequence[range], length: int, stride: int = 1) -> np.ndarray:
+    """The sorted, distinct first frames of the windows that fit inside any one of `spans`."""
+    fits = np.zeros(max((span.stop for span in spans), default=0), bool)
+    for span in spans:
+        fits[span.start : max(0, span.stop - length + 1) : stride] = True
+    return np.flatnonzero(fits)
+
+
+def parse_fractions(text: str) -> list[float]:
+    try:
+        fractions = [float(part) for part in text.split(",")]
+    except ValueError:
+        fractions = []
+    if len(fractions) != 3 or min(fractions) < 0 or not abs(sum(fractions) - 1) < 1e-6:
+        raise InputError(f"--fractions {text}: give train,val,test that add up to 1, such as 0.7,0.15,0.15")
+    return fractions
+
+
+def by_time(trajectories: Sequence[range], fractions: Sequence[float] = FRACTIONS) -> Splits:
+    """Cuts each trajectory into three consecutive parts that share no frame."""
+    result: Splits = {name: [] for name in NAMES}
+    for frames in trajectories:
+        edges = [0, *(round(len(frames) * share) for share in np.cumsum(fractions))]
+        for name, low, high in zip(NAMES, edges, edges[1:], strict=False):
+            result[name].append(frames[low:high])
+    return result
+
+
+def by_parameter(trajectories: Sequence[dict[str, Any]], val: Sequence[str], test: Sequence[str]) -> Splits:
+    """Holds out whole trajectories that match any `key=value[,value...]`. One that matches both goes to test."""
+    held_out = {"val": matching(trajectories, val), "test": matching(trajectories, test)}
+    result: Splits = {name: [] for name in NAMES}
+    for index, entry in enumerate(trajectories):
+        name = next((name for name in ("test", "val") if index in held_out[name]), "train")
+        result[name].append(range(*entry["frames"]))
+    return result
+
+
+def matching(trajectories: Sequence[dict[str, Any]], conditions: Sequence[str]) -> set[int]:
+    """The trajectories that match any condition. A value that matches none is an error."""
+    described = [{"index": index, **entry} for index, entry in enumerate(trajectories)]
+    chosen: set[int] = set()
+    for condition in conditions:
+        key, _, values = condition.partition("=")
+        keys = sorted({name for entry in described for name in entry} - {"frames"})
+        if key not in keys:
+            raise InputError(f"{condition!r}: write key=value, where the key is one of: {', '.join(keys) or 'none'}")
+        for value in values.split(","):
+            found = {entry["index"] for entry in described if _equal(entry.get(key), value.strip())}
+            if not found:
+                known = ", ".join(dict.fromkeys(str(entry.get(key)) for entry in described))
+                raise InputError(f"no trajectory has {key}={value}; the values are {known}")
+            chosen |= found
+    return chosen
+
+
+def _equal(value: Any, text: str) -> bool:
+    try:
+        return value == (text if isinstance(value, str) else float(text))
+    except ValueError:
+        return False
+
+
+def from_flowrefiner(path: Path, time: np.ndarray, trajectories: Sequence[range]) -> Splits:
+    """FlowRefiner's split file. Each window it lists becomes one span, so no other window is ever drawn."""
+    document = read_json(path)
+
+    def frame(entry: Any) -> int:
+        if type(entry) is int:
+            return entry
+        if not isinstance(entry, float | str) or not np.isfinite(float(entry)):
+            raise InputError(f"{path} lists {json.dumps(entry)}, which is neither a frame's number nor a time")
+        nearest = int(np.abs(time - float(entry)).argmin())
+        if abs(time[nearest] - float(entry)) > 1e-6 * max(1, abs(float(entry))):
+            raise InputError(f"{path} lists the time {entry}, which the store does not have")
+        return nearest
+
+    def span(window: Any) -> range:
+        if not isinstance(window, list):
+            length = document["metadata"]["input_length"] + document["metadata"]["output_length"]
+            return range(frame(window), frame(window) + length)
+        frames = [frame(entry) for entry in window]
+        if frames != list(range(frames[0], frames[-1] + 1)):
+            raise InputError(f"{path} lists the window {window}, whose frames are not consecutive in the store")
+        return range(frames[0], frames[-1] + 1)
+
+    try:
+        result = {name: [span(window) for window in document["splits"].get(name, [])] for name in NAMES}
+        if document.get("test_sequences"):
+            result["test"] = [range(*sequence["frame_range"]) for sequence in document["test_sequences"]]
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+        raise InputError(f"{path} is not a FlowRefiner split file ({type(error).__name__}: {error})") from error
+    for spans in result.values():
+        for frames in spans:
+            if not any(frames.start in whole and frames.stop - 1 in whole for whole in trajectories):
+                raise InputError(
+                    f"{path} uses frames {frames.start}:{frames.stop}, which no trajectory of the store holds"
+                )
+    return result

@@ -1,0 +1,1 @@
+"""From a store to training: the cache, windows and torch datasets."""

@@ -1,0 +1,1 @@
+"""Trained weights at work: loading them, and evaluations and samples as resumable work."""
