@@ -22,7 +22,7 @@ def files_from(params: dict[str, Any]) -> Any:
     from datastore.convert.readers import Files
     from datastore.convert.selection import Options
 
-    given = {key: params[key] for key in Options.model_fields if params[key] is not None}
+    given = {key: params[key] for key in Options.model_fields if params.get(key) is not None}
     given |= {
         key: [part.strip() for part in given[key].split(",")]
         for key in ("channels", "stride", "spacing")
