@@ -5,7 +5,7 @@ import itertools
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from datastore.common.errors import InputError
 from datastore.common.settings import Settings
@@ -17,7 +17,10 @@ MAX_FRAMES = 50_000_000
 
 
 class Options(Settings):
-    """The options of `data convert`. Per-axis lists follow the store's order; one value serves every axis."""
+    """The options of `data convert`. Per-axis lists follow the store's order; one value serves every axis.
+
+    A list may also be given as on the command line: `channels="u,v"` is `channels=["u", "v"]`.
+    """
 
     channels: list[str] | None = None
     frames: str | None = None
@@ -30,6 +33,38 @@ class Options(Settings):
     split_gaps: bool = False
     dataset: str | None = None
     decimal: Literal[".", ","] | None = None
+    #: The variables to take, each as `NAME` or as `NAME=a,b,c` with names for its components.
+    var: list[str] | None = None
+    #: The source's axes in order: n trajectory, t time, z, y, x, and c component.
+    dims: list[Literal["n", "t", "z", "y", "x", "c"]] | None = None
+    #: Names for all the channels, in order.
+    names: list[str] | None = None
+    #: What becomes of missing values. By default those that the source marks are masked, and any other is refused.
+    missing: Literal["mask", "refuse"] | None = None
+
+    @field_validator("channels", "stride", "spacing", "dims", "names", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [part.strip() for part in value.split(",")]
+        return [value] if isinstance(value, int | float) else value
+
+    @field_validator("var", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value or None
+
+    @field_validator("dims")
+    @classmethod
+    def _name_a_grid(cls, dims: list[str] | None) -> list[str] | None:
+        if dims and (len(set(dims)) < len(dims) or len(set(dims) & set("zyx")) < 2):
+            raise ValueError("name each axis once, with two or three of z, y and x")
+        return dims
+
+    def identity(self) -> dict[str, Any]:
+        """The options as a fingerprint holds them. Those that earlier releases lacked count only when given."""
+        unused = {name for name in ("var", "dims", "names", "missing") if getattr(self, name) is None}
+        return self.model_dump(exclude=unused)
 
 
 def parse_slice(text: str, option: str) -> slice:

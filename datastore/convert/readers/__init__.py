@@ -104,7 +104,7 @@ class Files:
     def fingerprint(self) -> str:
         found, folder = self._survey(self.paths), cache(lambda parent: Path(parent).resolve().name)
         stats = [(folder(os.path.dirname(file)), file.name, *found.present[file]) for file in found.files]
-        return value_digest([sorted(stats), self.options.model_dump()])
+        return value_digest([sorted(stats), self.options.identity()])
 
     def packed(self) -> bool:
         return self._survey(self.paths).reader is None
