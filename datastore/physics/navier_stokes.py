@@ -1,4 +1,4 @@
-"""Incompressible Navier-Stokes in a periodic box: pseudo-spectral, dealiased by the two-thirds rule."""
+"""Incompressible Navier-Stokes in a periodic 2D or 3D box: pseudo-spectral, dealiased by the two-thirds rule."""
 
 import math
 
@@ -21,19 +21,22 @@ class NavierStokes:
 
     def __init__(self, box: SpectralGrid, viscosity: float, forced: bool = False) -> None:
         self.box, self.viscosity, self.forced = box, viscosity, forced
-        self._highest = (box.k * box.resolved).amax((1, 2, 3), keepdim=True)
+        self._highest = (box.k * box.resolved).amax(box.dims, keepdim=True)
         self._resolved = box.resolved.to(box.gradient)
         self._latest: tuple[Tensor, Tensor, Tensor] | None = None
 
     def advance(self, modes: Tensor, duration: float, max_steps: int = _MAX_STEPS) -> Tensor:
-        """The coefficients (3, *modes) after `duration`, in as many steps as stability needs; NaN past `max_steps`."""
+        """The coefficients (dimensions, *modes) after `duration`, in the steps that stability needs.
+
+        They are NaN if that would be more than `max_steps`.
+        """
         while duration > 0:
             needed = duration * (self._terms(modes)[0].abs() * self._highest).sum(0).max().item() / COURANT
             if not needed < max_steps:
                 return modes * math.nan
             steps = max(1, math.ceil(needed))
             dt = duration / steps
-            modes = runge_kutta(modes, self._nonlinear, -self.viscosity * self.box.k2, dt)
+            modes = runge_kutta(modes, self.advection, -self.viscosity * self.box.k2, dt)
             if self.forced:
                 modes = self.force(modes)
             duration = 0 if steps == 1 else duration - dt
@@ -45,23 +48,26 @@ class NavierStokes:
         return self.box.rescale(modes, (energy.new_tensor(FORCED_ENERGY) / energy).sqrt())
 
     def fields(self, modes: Tensor) -> Tensor:
-        """(u, v, w, p) on the grid. The pressure has zero mean and solves ∇²p = -∂i∂j(ui uj)."""
+        """The velocity components, then p, on the grid. The pressure has zero mean and solves ∇²p = -∂i∂j(ui uj)."""
         box = self.box
         u, lamb = self._terms(modes)
         head = -(box.gradient * lamb).sum(0) * box.inverse_k2  # p + ½|u|²
         pressure = (head - box.forward(0.5 * u.square().sum(0))) * (box.resolved & (box.k2 > 0))
         return torch.cat([u, box.inverse(pressure)[None]])
 
+    def advection(self, modes: Tensor) -> Tensor:
+        """P(u × ω)^: the rate of change of û that advection and pressure cause."""
+        return self.box.project(self._terms(modes)[1])
+
     def _terms(self, modes: Tensor) -> tuple[Tensor, Tensor]:
         """u on the grid, and (u × ω)^. A frame, the next step's length and its first stage all ask for the same."""
         if self._latest is None or self._latest[0] is not modes:
             box, self._latest = self.box, None
             u = box.inverse(modes)
-            self._latest = modes, u, box.forward(cross(u, box.inverse(box.curl(modes)))).mul_(self._resolved)
+            vorticity = box.inverse(box.curl(modes))
+            lamb = cross(u, vorticity) if len(u) == 3 else torch.stack([u[1], -u[0]]) * vorticity
+            self._latest = modes, u, box.forward(lamb).mul_(self._resolved)
         return self._latest[1:]
-
-    def _nonlinear(self, modes: Tensor) -> Tensor:
-        return self.box.project(self._terms(modes)[1])
 
 
 def taylor_green(box: SpectralGrid) -> Tensor:

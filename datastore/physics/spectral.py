@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class SpectralGrid:
-    """The wavenumbers of a periodic grid, in the layout of a real FFT."""
+    """The wavenumbers of a periodic grid, in the layout of a real FFT. Without `spacing`, each side is 2π long."""
 
     def __init__(
         self,
@@ -37,7 +37,11 @@ class SpectralGrid:
         self.resolved = torch.stack([3 * grid.abs() < n for grid, n in zip(grids, shape, strict=True)]).all(0)
         #: Shells are as wide as the coarsest step in wavenumber, so that none is empty.
         self.shell_width = max(units)
-        self.shell = (self.k2.sqrt() / self.shell_width).round().long()
+        # Counted in shell widths, a mode halfway between two shells falls into the same one in any unit of length.
+        relative = [unit / self.shell_width for unit in units]
+        radius = torch.stack([grid * step for grid, step in zip(grids, relative, strict=True)]).square().sum(0).sqrt()
+        self.shell = radius.round().long()
+        self._shells = math.ceil(math.hypot(*(n // 2 * step for n, step in zip(shape, relative, strict=True)))) + 1
         self.whole_shells = int(min(math.pi / h for h in spacing) / self.shell_width + 1e-6)
         # A real FFT keeps one of each conjugate pair, except on the zero and Nyquist planes.
         self.multiplicity = torch.where((grids[-1] == 0) | (2 * grids[-1] == shape[-1]), 1.0, 2.0).to(dtype)
@@ -57,6 +61,7 @@ class SpectralGrid:
         return torch.fft.rfftn(field, dim=self.dims, norm="forward")
 
     def inverse(self, modes: Tensor) -> Tensor:
+        """The field on the grid, (..., *space), that has these coefficients."""
         return torch.fft.irfftn(modes, s=self.shape, dim=self.dims, norm="forward")
 
     def project(self, modes: Tensor) -> Tensor:
@@ -65,13 +70,16 @@ class SpectralGrid:
         return torch.addcmul(modes, self._direction, along, value=-1)
 
     def curl(self, modes: Tensor) -> Tensor:
-        """i k × û, in three dimensions."""
-        return cross(self.gradient, modes)
+        """i k × û of (..., dimensions, *modes). In two dimensions it has one component, along z."""
+        if len(self.shape) == 3:
+            return cross(self.gradient, modes)
+        return self.gradient[0] * modes[..., 1:, :, :] - self.gradient[1] * modes[..., :1, :, :]
 
     def shell_energy(self, modes: Tensor) -> Tensor:
         """½|û|² of (components, *modes), summed by shell. Over all shells it adds up to the mean of ½|u|²."""
         energy = 0.5 * (modes.real.square() + modes.imag.square()).sum(0) * self.multiplicity
-        return torch.bincount(self.shell.flatten(), energy.flatten().double())
+        shells = energy.new_zeros(self._shells, dtype=torch.float64)
+        return shells.index_add_(0, self.shell.flatten(), energy.flatten().double())
 
     def rescale(self, modes: Tensor, gains: Tensor) -> Tensor:
         """Multiplies shells 1, 2, ... by `gains`, and leaves the mean and the later shells alone."""
@@ -107,16 +115,31 @@ def divergence(velocity: Tensor, spacing: Sequence[float], periodic: Sequence[bo
     return sum(terms[1:], terms[0])
 
 
-def energy_spectrum(field: Tensor, spacing: Sequence[float], periodic: Sequence[bool]) -> tuple[Tensor, Tensor]:
-    """(k, E(k)) of (components, *space), from the first shell to the last whole one.
+def spectrum_axes(periodic: Sequence[bool], plain: Sequence[bool]) -> list[int]:
+    """The space axes along which a spectrum means something, which may be none.
 
-    Axes that do not wrap get a Hann taper of unit power; the jump at their edge would add a false k⁻² tail.
+    They are the periodic axes. Failing those, they are the `plain` ones: evenly spaced, and not ended by a wall.
     """
-    box = SpectralGrid(field.shape[1:], spacing, field.dtype, field.device)
+    wrapping = [axis for axis, wraps in enumerate(periodic) if wraps]
+    return wrapping or [axis for axis, is_plain in enumerate(plain) if is_plain]
+
+
+def energy_spectrum(
+    field: Tensor, spacing: Sequence[float], periodic: Sequence[bool], axes: Sequence[int] | None = None
+) -> tuple[Tensor, Tensor]:
+    """(k, E(k)) of (components, *space), on the CPU, from the first shell to the last whole one.
+
+    The transform is along the space `axes` (by default all), and E is averaged over the others. An axis that does not
+    wrap gets a Hann taper of unit power, since the jump at its edge would add a false k⁻² tail.
+    """
+    axes = list(range(len(spacing)) if axes is None else axes)
+    components = len(field)
+    field = field.movedim([1 + axis for axis in axes], list(range(-len(axes), 0))).flatten(0, -len(axes) - 1)
+    box = SpectralGrid(field.shape[1:], [spacing[axis] for axis in axes], field.dtype, field.device)
     field = field - field.mean(box.dims, keepdim=True)
-    for dim, wraps in zip(box.dims, periodic, strict=True):
-        if not wraps:
+    for dim, axis in zip(box.dims, axes, strict=True):
+        if not periodic[axis]:
             taper = torch.hann_window(field.shape[dim] + 2, periodic=False, device=field.device)[1:-1]
             field = field * (taper / taper.square().mean().sqrt()).view(-1, *[1] * (-1 - dim))
-    energy = box.shell_energy(box.forward(field))[1 : box.whole_shells + 1].cpu()
+    energy = box.shell_energy(box.forward(field))[1 : box.whole_shells + 1].cpu() * (components / len(field))
     return torch.arange(1, len(energy) + 1) * box.shell_width, energy / box.shell_width

@@ -9,8 +9,8 @@ from datastore.common.errors import Stopped
 from datastore.convert import writer
 from datastore.convert.computed import Computed
 from datastore.convert.source import Layout
-from datastore.physics.navier_stokes import FORCED_ENERGY
-from datastore.physics.spectral import SpectralGrid, derivative, divergence, energy_spectrum
+from datastore.physics.navier_stokes import FORCED_ENERGY, NavierStokes
+from datastore.physics.spectral import SpectralGrid, derivative, divergence, energy_spectrum, spectrum_axes
 from tests.reference.data import taylor_green
 from tests.support import public
 
@@ -82,3 +82,23 @@ def test_an_interrupted_simulation_is_never_spliced_from_two_attempts(tmp_path):
         attempt(1, 3)
     attempt(2, 99)
     assert (Store(tmp_path / "s").read() == 2).all()
+
+
+def test_a_spectrum_along_some_axes_is_averaged_over_the_others():
+    x, heights = torch.arange(16) * math.pi / 8, torch.linspace(0, 1, 5)[:, None]
+    field = (heights * (3 * x).sin() + 7 * heights**2).expand(1, 6, 5, 16)
+    axes = spectrum_axes([False, False, True], [True, False, True])
+    k, energy = energy_spectrum(field, [1, 1, math.pi / 8], [False, False, True], axes)
+    assert axes == [2] and k[energy.argmax()] == 3
+    assert energy.sum().item() == pytest.approx(heights.square().mean().item() / 4, rel=1e-5)
+    assert spectrum_axes([False] * 2, [False, True]) == [1] and spectrum_axes([False] * 2, [False] * 2) == []
+
+
+def test_the_solver_in_two_dimensions_is_the_one_in_three_on_a_flat_flow():
+    plane, box = SpectralGrid((12, 16)), SpectralGrid((4, 12, 16))
+    noise = torch.randn(2, 12, 16, generator=torch.Generator().manual_seed(0))
+    modes = plane.project(plane.forward(noise)) * plane.resolved
+    flat = torch.cat([plane.inverse(modes), torch.zeros(1, 12, 16)])[:, None].expand(3, 4, 12, 16)
+    small, large = NavierStokes(plane, 0.01), NavierStokes(box, 0.01)
+    expected = large.fields(large.advance(box.forward(flat), 0.5))[[0, 1, 3], 0]
+    torch.testing.assert_close(small.fields(small.advance(modes, 0.5)), expected, atol=1e-5, rtol=0)
