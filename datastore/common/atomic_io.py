@@ -1,21 +1,34 @@
-"""File operations that survive a kill or a full disk: whole writes, and locks that die with their holder."""
+"""File operations that survive a kill or a full disk, and that stop once a lock is lost."""
 
-import fcntl
 import json
 import os
+import re
 import shutil
-import socket
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from datastore.common.errors import InputError
+from datastore.common.locking import check_locks
+from datastore.common.locking import is_locked as is_locked
+from datastore.common.locking import locked as locked
 
 PARTIAL = ".partial-"
+_SCRATCH = re.compile(re.escape(PARTIAL) + r"[0-9a-f]{12}(\.[^.]*)?")
+
+
+def scratch_beside(path: Path) -> Path:
+    """A new name in `path`'s folder, with its suffix, that `is_scratch` recognises."""
+    return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
+
+
+def is_scratch(name: str) -> bool:
+    """Whether `scratch_beside` gave this name. A user's `.partial-x` is not such a name."""
+    return _SCRATCH.fullmatch(name) is not None
 
 
 def sync(path: Path) -> None:
@@ -28,6 +41,12 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Deletes a file or a whole folder without asking whose it is. For anything but scratch, see `ownership`."""
+    check_locks(path)
+    _delete(path)
+
+
+def _delete(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -37,41 +56,50 @@ def remove(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch name for a file or folder, which takes `path`'s place only once it is whole and on disk."""
+    check_locks(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
+    scratch = scratch_beside(path)
     try:
         yield scratch
         for written in (*scratch.rglob("*"), scratch):
             sync(written)
+        check_locks(path)
         scratch.replace(path)
         sync(path.parent)
     finally:
-        remove(scratch)
+        _delete(scratch)
 
 
 def remove_partial(folder: Path) -> None:
     """Clears what killed writers left behind. Call it only while holding the folder's lock."""
     for path in list(folder.rglob(PARTIAL + "*")):
-        remove(path)
+        if is_scratch(path.name):
+            remove(path)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes UTF-8 text, whole or not at all."""
     with replacing(path) as scratch:
         scratch.write_text(text, "utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes strict JSON, whole or not at all."""
     write_text(path, json.dumps(value, allow_nan=False))
 
 
 def read_json(path: Path) -> Any:
+    """The value in a JSON file. A malformed file is an InputError."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be read as JSON") from None
 
 
 def file_digest(path: Path) -> str:
+    """The XXH3 digest of a file's bytes, in 16 hexadecimal digits."""
     digest = xxhash.xxh3_64()
     with path.open("rb", buffering=0) as file:
         while block := file.read(1 << 20):
@@ -80,38 +108,5 @@ def file_digest(path: Path) -> str:
 
 
 def value_digest(value: Any) -> str:
+    """The XXH3 digest of anything that JSON can hold, whatever the order of its keys."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-@contextmanager
-def locked(path: Path, busy: str) -> Iterator[None]:
-    """Holds an exclusive lock, or raises InputError(busy). The kernel releases it when the holder dies."""
-    while True:
-        with path.open("a+") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                file.seek(0)
-                raise InputError(f"{busy} ({file.read() or 'just started'}). Wait for it, or stop it.") from None
-            # The last holder may have unlinked this file between our open and our lock.
-            if not path.exists() or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                continue
-            with suppress(OSError):  # the name is a courtesy; a full disk must not stand in the way of the lock
-                file.truncate(0)
-                os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-            return
-
-
-def is_locked(path: Path) -> bool:
-    try:
-        with path.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False

@@ -16,7 +16,17 @@ class Computed(Source):
 
     sequential = True
 
-    def __init__(self, name: str, layout: Layout, frames: Callable[[], Iterator[np.ndarray]]) -> None:
+    def __init__(
+        self,
+        name: str,
+        layout: Layout,
+        frames: Callable[[], Iterator[np.ndarray]],
+        *,
+        inputs: Sequence[Path] = (),
+        upstream: str | None = None,
+        constants: np.ndarray | None = None,
+    ) -> None:
+        self.inputs, self.upstream, self._constants = list(inputs), upstream, constants
         self.names, self.layout, self._start = [name], layout, frames
         self._frames: Iterator[np.ndarray] | None = None
         self._next = 0
@@ -33,6 +43,10 @@ class Computed(Source):
         skipped, self._next = frames[0] - self._next, frames[-1] + 1
         for row, values in zip(range(len(out)), islice(self._frames, skipped, skipped + len(out)), strict=True):
             out[row] = values
+
+    def read_constants(self, trajectory: int, region: Region, out: np.ndarray) -> None:
+        assert self._constants is not None
+        out[...] = self._constants[(trajectory, slice(None), *region)]
 
     def where(self, frame: int, channel: int) -> str:
         return f"{self.names[0]} blew up: frame {frame}"

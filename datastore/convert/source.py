@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from datastore.format.metadata import Axis, Channel, Kind, axis_names, channel_by_name
 from datastore.format.splits import Splits
+from datastore.format.store import Store
 
-Kind = Literal["cubes", "runs", "snapshots", "images", "points"]
 Region = tuple[slice, ...]
 
 
@@ -23,7 +24,7 @@ class Layout:
     channels: list[str]
     space: tuple[int, ...]
     dtype: str = "float32"
-    #: None where the source does not say.
+    #: None where the source does not say. On a stretched axis it is the mean.
     spacing: list[float] | None = None
     #: After how many points each axis repeats; None where it does not.
     periods: list[int | None] | None = None
@@ -33,18 +34,70 @@ class Layout:
     dt: float | None = None
     label: np.ndarray | None = None
     classes: list[str] | None = None
-    #: Each has "frames": [start, stop] and any parameters. If there are none, gaps in `time` separate them.
-    trajectories: list[dict[str, Any]] = field(default_factory=list)
+    #: If there are none, gaps in `time` separate them.
+    trajectories: list[Any] = field(default_factory=list)
     #: The source's own splits, if it has any.
     splits: Splits | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
     #: What was measured, assumed or left out; printed, and kept in the store.
     notes: list[str] = field(default_factory=list)
+    #: The role, group, axis and unit of channels, by name. Any other is described by `channel_by_name`.
+    described: dict[str, Channel] = field(default_factory=dict)
+    #: The fields that `Source.read_constants` gives.
+    constants: list[Channel] = field(default_factory=list)
+    #: The positions of each axis's points; None where the source does not say.
+    coordinates: list[np.ndarray | None] | None = None
+    #: Whether each axis has a solid wall before its first point, and after its last.
+    walls: list[tuple[bool, bool]] | None = None
+    length_unit: str | None = None
+    time_unit: str | None = None
+    #: Whether NaN marks a missing value. Otherwise it is an error, as infinity always is.
+    masked: bool = False
 
-    def roles(self) -> list[str]:
-        named = {"u": "vector", "v": "vector", "w": "vector"} if self.kind in ("cubes", "runs") else {}
-        named |= {"tangent": "tangent"} if self.kind == "snapshots" else {}
-        return [named.get(channel, "scalar") for channel in self.channels]
+    @classmethod
+    def like(cls, store: Store, format: str, frames: int, region: Region = ()) -> "Layout":
+        """For new frames with a store's channels, on its grid or the part of it in `region`.
+
+        Times, trajectories, labels and constants are left for the caller to give.
+        """
+        meta = store.meta
+        cuts = [slice(None)] * (len(meta.axes) - len(region)) + list(region)
+        spans = [range(axis.size)[cut] for axis, cut in zip(meta.axes, cuts, strict=True)]
+        layout = cls(format, meta.kind, frames, list(store.channels), tuple(map(len, spans)), store.fields.dtype.name)
+        layout.described = {channel.name: channel for channel in meta.channels}
+        layout.spacing, layout.periods, layout.coordinates, layout.walls = [], [], [], []
+        for axis, span in zip(meta.axes, spans, strict=True):
+            layout.spacing.append(axis.spacing * span.step)
+            layout.periods.append(len(span) if axis.periodic and len(span) * span.step == axis.size else None)
+            layout.coordinates.append(axis.points[span] if axis.coordinates or span.start else None)
+            layout.walls.append((axis.walls[0] and 0 in span, axis.walls[1] and axis.size - 1 in span))
+            layout.length_unit = axis.unit
+        layout.transposition, layout.masked = meta.transposition, meta.masked
+        layout.dt, layout.time_unit = meta.dt, meta.time_unit
+        return layout
+
+    def describe_channels(self) -> list[Channel]:
+        """Each of `channels`, with its role, group, axis and unit."""
+        return [self.described.get(name) or channel_by_name(name, self.kind) for name in self.channels]
+
+    def axes(self) -> list[Axis]:
+        """The grid, as a store records it."""
+        axes = []
+        for index, (name, size) in enumerate(zip(axis_names(len(self.space)), self.space, strict=True)):
+            points = self.coordinates[index] if self.coordinates else None
+            if points is not None and len(points) != size:
+                raise ValueError(f"{name} has {size} points but {len(points)} coordinates")
+            axis = Axis(
+                name=name,
+                size=size,
+                spacing=self.spacing[index] if self.spacing else 1.0,
+                periodic=self.periods[index] is not None if self.periods else False,
+                walls=self.walls[index] if self.walls else (False, False),
+                coordinates=None if points is None else tuple(np.asarray(points, np.float64).tolist()),
+                unit=self.length_unit,
+            )
+            axes.append(axis)
+        return axes
 
 
 class Source(ABC):
@@ -58,6 +111,10 @@ class Source(ABC):
     def read(self, frames: np.ndarray, channels: Sequence[int], region: Region, out: np.ndarray) -> None:
         """Fills `out`, (frames, channels, *region), with the values of ascending `frames`."""
 
+    def read_constants(self, trajectory: int, region: Region, out: np.ndarray) -> None:
+        """Fills `out`, (constants, *region), with one trajectory's `layout.constants`."""
+        raise NotImplementedError(f"{type(self).__name__} has no constant fields")
+
     def where(self, frame: int, channel: int) -> str:
         """The place of a value in the user's files, for messages."""
         return f"frame {frame}, channel {self.layout.channels[channel]}"
@@ -67,10 +124,17 @@ class Source(ABC):
 
 
 class ArraySource(Source):
-    """Frames that are already in memory, as (frame, channel, *space)."""
+    """Frames in memory, as (frame, channel, *space), and any constant fields, as (trajectory, constant, *space)."""
 
-    def __init__(self, layout: Layout, values: np.ndarray) -> None:
-        self.layout, self.values = layout, values
+    def __init__(self, layout: Layout, values: np.ndarray, constants: np.ndarray | None = None) -> None:
+        self.layout, self.values, self.constants = layout, values, constants
 
     def read(self, frames: np.ndarray, channels: Sequence[int], region: Region, out: np.ndarray) -> None:
-        out[...] = self.values[frames][:, channels][(slice(None), slice(None), *region)]
+        consecutive = frames[-1] - frames[0] + 1 == len(frames)
+        rows = slice(frames[0], frames[-1] + 1) if consecutive else frames
+        for index, channel in enumerate(channels):
+            out[:, index] = self.values[(slice(None), channel, *region)][rows]
+
+    def read_constants(self, trajectory: int, region: Region, out: np.ndarray) -> None:
+        assert self.constants is not None
+        out[...] = self.constants[(trajectory, slice(None), *region)]

@@ -19,8 +19,10 @@ import psutil
 from datastore.common import atomic_io
 from datastore.common.communicator import Communicator, SingleProcess, on_leader, together
 from datastore.common.errors import InputError, Stopped
+from datastore.common.locking import is_lease
 from datastore.convert import manifest
 from datastore.convert.selection import Selection
+from datastore.format.digests import frame_digests
 from datastore.format.shards import SHARD_BYTES, ShardedArray
 from datastore.format.statistics import frame_moments
 from datastore.format.store import LOCK, WORK, Store
@@ -84,7 +86,7 @@ def write(origin: Origin, path: Path, job: Job | None = None) -> dict[str, Any]:
 def check_target(origin: Origin, path: Path, overwrite: bool) -> str:
     """Refuses a path that holds anything but this origin's store, or a store to overwrite. Gives the fingerprint."""
     ours = (path / WORK).exists() or (path / "zarr.json").exists()
-    if path.exists() and not ours and (not path.is_dir() or any(entry.name != LOCK for entry in path.iterdir())):
+    if path.exists() and not ours and (not path.is_dir() or any(not is_lease(entry.name) for entry in path.iterdir())):
         raise InputError(f"{path} exists and is not a store. Choose a new name; the store is the last argument.")
     fingerprint = origin.fingerprint()
     if (
@@ -135,7 +137,7 @@ def _prepare(origin: Origin, path: Path, job: Job, locks: ExitStack) -> _Plan:
 def _clear(folder: Path) -> None:
     """Empties an unfinished store. The work folder goes last, since it marks the folder as ours."""
     for entry in sorted(folder.iterdir(), key=lambda entry: (entry.name == WORK, entry.name != "zarr.json")):
-        if entry.name != LOCK:
+        if not is_lease(entry.name):
             atomic_io.remove(entry)
 
 
@@ -210,8 +212,11 @@ def _fill(plan: _Plan, job: Job) -> int:
                 raise _Abandoned
             part = frames[offset : offset + per_block]
             block = selection.read(part)
-            moments.append(frame_moments(block))
-            for frame, channel in np.argwhere(~np.isfinite(moments[-1][0])):
+            found = frame_moments(block)
+            moments.append((*found, frame_digests(block)))
+            for frame, channel in np.argwhere(
+                ~np.isfinite(found.mean) | ((found.known < block[0, 0].size) & (not selection.layout.masked))
+            ):
                 raise InputError(f"{selection.where(part[frame], channel)} holds NaN or infinite values")
             yield block
             done.append(len(part))
@@ -222,9 +227,9 @@ def _fill(plan: _Plan, job: Job) -> int:
         try:
             digest = fields.write(shard, blocks(fields.frames(shard), moments))
             if plan.expected is None:
-                mean, variance = np.concatenate(moments, axis=1)
+                known, mean, variance, frames = map(np.concatenate, zip(*moments, strict=True))
                 with atomic_io.replacing(_receipt(plan.folder, shard)) as scratch:
-                    np.savez(scratch, digest=digest, mean=mean, variance=variance)
+                    np.savez(scratch, digest=digest, mean=mean, variance=variance, known=known, frames=frames)
             elif digest != plan.expected[shard]:
                 fields.file(shard).unlink()
                 raise InputError(f"the source no longer gives the values of {fields.file(shard)}; use --overwrite")
@@ -251,7 +256,7 @@ def _finish(origin: Origin, plan: _Plan, path: Path) -> None:
             raise InputError("the sources changed during the conversion. Run it again once they are complete.")
         receipts = [dict(np.load(_receipt(plan.folder, shard))) for shard in range(plan.fields.shards)]
         provenance = {"sources": origin.names, "fingerprint": plan.fingerprint, "created": time.strftime("%F %T %z")}
-        manifest.commit(plan.fields, plan.selection.layout, receipts, provenance)
+        manifest.commit(plan.fields, plan.selection, receipts, provenance)
     atomic_io.remove(plan.folder / WORK)
     if plan.folder != path:
         target = path.resolve()

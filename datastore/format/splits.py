@@ -9,6 +9,7 @@ import numpy as np
 
 from datastore.common.atomic_io import read_json
 from datastore.common.errors import InputError
+from datastore.format.metadata import Trajectory
 
 Splits = dict[str, list[range]]
 NAMES = ("train", "val", "test")
@@ -21,6 +22,14 @@ def starts(spans: Sequence[range], length: int, stride: int = 1) -> np.ndarray:
     for span in spans:
         fits[span.start : max(0, span.stop - length + 1) : stride] = True
     return np.flatnonzero(fits)
+
+
+def covered(spans: Sequence[range], frames: int) -> np.ndarray:
+    """Whether each of `frames` frames lies in any of `spans`."""
+    inside = np.zeros(frames, bool)
+    for span in spans:
+        inside[span.start : span.stop] = True
+    return inside
 
 
 def parse_fractions(text: str) -> list[float]:
@@ -43,23 +52,23 @@ def by_time(trajectories: Sequence[range], fractions: Sequence[float] = FRACTION
     return result
 
 
-def by_parameter(trajectories: Sequence[dict[str, Any]], val: Sequence[str], test: Sequence[str]) -> Splits:
+def by_parameter(trajectories: Sequence[Any], val: Sequence[str], test: Sequence[str]) -> Splits:
     """Holds out whole trajectories that match any `key=value[,value...]`. One that matches both goes to test."""
     held_out = {"val": matching(trajectories, val), "test": matching(trajectories, test)}
     result: Splits = {name: [] for name in NAMES}
     for index, entry in enumerate(trajectories):
         name = next((name for name in ("test", "val") if index in held_out[name]), "train")
-        result[name].append(range(*entry["frames"]))
+        result[name].append(Trajectory.model_validate(entry).frames)
     return result
 
 
-def matching(trajectories: Sequence[dict[str, Any]], conditions: Sequence[str]) -> set[int]:
+def matching(trajectories: Sequence[Any], conditions: Sequence[str]) -> set[int]:
     """The trajectories that match any condition. A value that matches none is an error."""
-    described = [{"index": index, **entry} for index, entry in enumerate(trajectories)]
+    described = [{"index": i, **Trajectory.model_validate(entry).parameters} for i, entry in enumerate(trajectories)]
     chosen: set[int] = set()
     for condition in conditions:
         key, _, values = condition.partition("=")
-        keys = sorted({name for entry in described for name in entry} - {"frames"})
+        keys = sorted({name for entry in described for name in entry})
         if key not in keys:
             raise InputError(f"{condition!r}: write key=value, where the key is one of: {', '.join(keys) or 'none'}")
         for value in values.split(","):
