@@ -38,7 +38,7 @@ class MetricsLogger:
         if recipe.engine.wandb:
             import wandb
 
-            identity = value_digest([str(run.path.resolve()), request.store.identity(), recipe.seed])
+            identity = value_digest([str(run.path.resolve()), request.store.version_1_identity(), recipe.seed])
             settings: dict[str, Any] = {"name": run.path.name, "dir": run.path, "id": identity, "resume": "allow"}
             self._wandb = wandb.init(project=recipe.engine.wandb, config=recipe.model_dump(), **settings)
             self._wandb.define_metric("*", step_metric="step")

@@ -45,7 +45,7 @@ class Request:
             "eddyline_format": FORMAT_VERSION,
             "recipe": self.recipe.model_dump(),
             "store": str(self.store.path.resolve()),
-            "identity": self.store.identity(),
+            "identity": self.store.version_1_identity(),
             "init": self._init_name(),
             "steps": self.total,
         }

@@ -71,7 +71,9 @@ class Evaluation:
             "items": len(self.items.names),
             "notes": self.items.notes,
         }
-        digest = atomic_io.value_digest([card["digest"], self.store.identity(), split, settings, version("eddyline")])
+        digest = atomic_io.value_digest(
+            [card["digest"], self.store.version_1_identity(), split, settings, version("eddyline")]
+        )
         words = [split, f"step{card['step']}", *(f"{key}={value}" for key, value in changed.items())]
         name = re.sub(r"[^\w=.-]+", "_", "-".join(words))[:100] + f"-{digest[:8]}"
         self.path = (out or trained.run.evaluations) / f"{name}.json"
