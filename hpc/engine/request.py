@@ -60,7 +60,7 @@ class Request:
         """Whether the folder holds earlier progress of this same run. Raises InputError if it holds anything else."""
         run = self.run
         if not run.record_file.exists():
-            ours = run.path.is_dir() and all(p == run.lock or p.name.startswith(PARTIAL) for p in run.path.iterdir())
+            ours = run.path.is_dir() and all(p.name.startswith((PARTIAL, ".lock")) for p in run.path.iterdir())
             if run.path.exists() and not ours:
                 raise InputError(f"{run.path} exists and is not a run. Choose a new --out.")
             return False
