@@ -1,7 +1,6 @@
 """Frames that are computed in order as they are written: simulations, forecasts and samples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,12 @@ from datastore.convert.source import Layout, Region, Source
 
 
 class Computed(Source):
-    """Both an origin and its source. `layout.parameters` must determine the values."""
+    """Both an origin and its source. `frames()` yields every frame in order, each (channel, *space).
+
+    `name` and `layout.parameters` say what was asked for; a store of anything else needs --overwrite. `upstream` is a
+    digest of what the frames are computed from, such as another store; when only that changes, they are computed again.
+    `inputs` are the paths that the store must not replace. `constants` is (trajectory, constant, *space).
+    """
 
     sequential = True
 
@@ -26,23 +30,27 @@ class Computed(Source):
         upstream: str | None = None,
         constants: np.ndarray | None = None,
     ) -> None:
-        self.inputs, self.upstream, self._constants = list(inputs), upstream, constants
-        self.names, self.layout, self._start = [name], layout, frames
+        self.names, self.layout, self.inputs, self.upstream = [name], layout, list(inputs), upstream
+        self._start, self._constants = frames, constants
         self._frames: Iterator[np.ndarray] | None = None
-        self._next = 0
+        #: The last frame computed, and its number. A large one is asked for once for each of its slabs.
+        self._latest, self._number = np.empty(0), -1
 
     def fingerprint(self) -> str:
         return value_digest([self.names, self.layout.frames, self.layout.parameters])
 
     def open(self, scratch: Path) -> Selection:
+        self._frames, self._number = None, -1
         return Selection(self, Options())
 
     def read(self, frames: np.ndarray, channels: Sequence[int], region: Region, out: np.ndarray) -> None:
-        """`frames` are consecutive, since nothing is selected from them."""
         self._frames = self._frames or self._start()
-        skipped, self._next = frames[0] - self._next, frames[-1] + 1
-        for row, values in zip(range(len(out)), islice(self._frames, skipped, skipped + len(out)), strict=True):
-            out[row] = values
+        cut = (slice(None), *region)
+        for row, frame in enumerate(frames.tolist()):
+            while self._number < frame:
+                self._latest = next(self._frames)
+                self._number += 1
+            out[row] = self._latest[cut] if region else self._latest
 
     def read_constants(self, trajectory: int, region: Region, out: np.ndarray) -> None:
         assert self._constants is not None

@@ -1,99 +1,123 @@
-"""Writes a store: plan, fill the shards in any order, finish.
+"""Writes a store: plan, fill the shards in any order on threads and MPI ranks, finish.
 
-The group's zarr.json is written last, so no reader opens a store that is not whole. Each finished shard leaves a
-receipt, from which an interrupted conversion continues.
+Each finished shard leaves a receipt, from which an interrupted conversion continues.
 """
 
+import math
 import shutil
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import psutil
 
-from datastore.common import atomic_io
 from datastore.common.communicator import Communicator, SingleProcess, on_leader, together
 from datastore.common.errors import InputError, Stopped
-from datastore.common.locking import is_lease
-from datastore.convert import manifest
+from datastore.common.locking import locked
+from datastore.convert import manifest, repair, target
+from datastore.convert.computed import Computed
 from datastore.convert.selection import Selection
-from datastore.format.digests import frame_digests
-from datastore.format.shards import SHARD_BYTES, ShardedArray
-from datastore.format.statistics import frame_moments
-from datastore.format.store import LOCK, WORK, Store
-from datastore.format.verify import faults
+from datastore.convert.summaries import Problem, Receipt, Summary, first_problem
+from datastore.format.metadata import Provenance
+from datastore.format.shards import EMPTY, ShardedArray
+from datastore.format.store import LOCK, Store
+from datastore.format.verify import Fault, faults
 
-_BLOCK_BYTES = 8 << 20
-_BUFFER_BYTES = 1 << 30
+#: The memory that one process's threads may take together for the shards that they are writing.
+_BUFFER_BYTES = 600 << 20
+#: A shard is in memory as our values, as zarrs's copy of them, and encoded.
+_COPIES = 3
 
 
 class Origin(Protocol):
-    """Where a store's values come from: the user's files, or a simulation."""
+    """Where a store's values come from: the user's files, or a computation."""
 
-    #: The files' paths or the simulation's name.
+    #: The files' paths or the computation's name.
     names: list[str]
+    #: What the store must not replace or hold.
+    inputs: list[Path]
 
     def fingerprint(self) -> str:
-        """Changes whenever the values would."""
+        """The same for the same command on the same sources."""
 
-    def open(self, scratch: Path) -> Selection: ...
+    def open(self, scratch: Path) -> Selection:
+        """The frames to write. `scratch` is a folder in which to unpack archives."""
 
 
 @dataclass
-class Job:
+class WriteOptions:
     """How a store gets written; none of it changes the values."""
 
     team: Communicator = field(default_factory=SingleProcess)
     threads: int = 1
     overwrite: bool = False
-    shard_bytes: int = SHARD_BYTES
+    #: None gives shards of 32 MiB, and cuts a frame into slabs only above 64 MiB.
+    shard_bytes: int | None = None
     #: Told the number of frames done, and of all frames, in this rank's share.
     progress: Callable[[int, int], None] = lambda done, total: None
     #: Gives the reason to stop, once there is one.
     stop: Callable[[], str | None] = lambda: None
+    compress: bool = False
+
+
+Job = WriteOptions
+
+
+@dataclass
+class Written:
+    """The number of shards of `fields` that a call wrote, and what the user should know about it."""
+
+    shards: int
+    notes: list[str]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.notes if key == "notes" else self.shards
 
 
 @dataclass
 class _Plan:
+    """The shards of the staged `fields` that are still to be written."""
+
     folder: Path
     fingerprint: str
-    selection: Selection | None
+    selection: Selection
     fields: ShardedArray
     todo: list[int]
-    #: For a repair: the digests that the rewritten shards must have.
-    expected: list[str] | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
+    #: What a repair mends; empty for a new store.
+    faults: list[Fault] = field(default_factory=list)
 
 
-def write(origin: Origin, path: Path, job: Job | None = None) -> dict[str, Any]:
+def write(origin: Origin, path: Path, options: WriteOptions | None = None) -> Written:
     """Creates, continues or repairs the store at `path`. Every member of the team calls this."""
-    job = job or Job()
+    options = options or WriteOptions()
     with ExitStack() as locks:
-        plan = on_leader(job.team, lambda: _prepare(origin, path, job, locks))
-        written = sum(together(job.team, lambda: _fill(plan, job)))
+        plan = on_leader(options.team, lambda: _prepare(origin, path, options, locks))
+        if isinstance(plan, Written):
+            return plan
+        written = sum(together(options.team, lambda: _Filler(plan, options).run()))
         if written < len(plan.todo):
             done = plan.fields.shards - len(plan.todo) + written
             raise Stopped(f"stopped with {done} of {plan.fields.shards} shards of {path} written", done)
-        on_leader(job.team, lambda: _finish(origin, plan, path))
-    return {"written": written, "notes": plan.notes}
+        return Written(written, plan.notes + on_leader(options.team, lambda: _finish(origin, plan)))
 
 
 def check_target(origin: Origin, path: Path, overwrite: bool) -> str:
     """Refuses a path that holds anything but this origin's store, or a store to overwrite. Gives the fingerprint."""
-    ours = (path / WORK).exists() or (path / "zarr.json").exists()
-    if path.exists() and not ours and (not path.is_dir() or any(not is_lease(entry.name) for entry in path.iterdir())):
-        raise InputError(f"{path} exists and is not a store. Choose a new name; the store is the last argument.")
+    target.check(
+        path,
+        getattr(origin, "inputs", None) or [Path(n) for n in origin.names if n.startswith("/")],
+        replacing=overwrite,
+    )
     fingerprint = origin.fingerprint()
-    if (
-        (path / "zarr.json").exists()
-        and Store(path).attrs["provenance"]["fingerprint"] != fingerprint
-        and not overwrite
-    ):
+    if not overwrite and target.is_finished(path) and Store(path).meta.provenance.fingerprint != fingerprint:
         raise InputError(
             f"{path} already holds a store, made from other or changed sources or options. "
             "Choose a new name, or pass --overwrite to replace it."
@@ -101,167 +125,226 @@ def check_target(origin: Origin, path: Path, overwrite: bool) -> str:
     return fingerprint
 
 
-def _claim(folder: Path, locks: ExitStack) -> None:
-    created = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-
-    def tidy() -> None:
-        if created and folder.exists() and not any(folder.iterdir()):
-            folder.rmdir()
-
-    locks.callback(tidy)
-    locks.enter_context(atomic_io.locked(folder / LOCK, f"{folder} is being written by another conversion"))
-
-
-def _prepare(origin: Origin, path: Path, job: Job, locks: ExitStack) -> _Plan:
-    fingerprint = check_target(origin, path, job.overwrite)
-    _claim(path, locks)
-    if not (path / "zarr.json").exists():
-        return _begin(origin, path, fingerprint, job)
+def is_complete(origin: Origin, path: Path) -> bool:
+    """Whether `path` holds this origin's store, up to date and intact. It reads every shard."""
+    if not target.is_finished(path):
+        return False
     store = Store(path)
-    if job.overwrite:  # the old store stays until the new one is whole
-        beside = path.resolve().with_name(f".{path.resolve().name}.new")
-        _claim(beside, locks)
-        return _begin(origin, beside, fingerprint, job)
-    if store.attrs["provenance"]["fingerprint"] != fingerprint:
+    same = store.meta.provenance.fingerprint == origin.fingerprint()
+    return same and not _outdated(store, origin) and not faults(store)
+
+
+def _upstream(origin: Origin) -> str | None:
+    return origin.upstream if isinstance(origin, Computed) else None
+
+
+def _outdated(store: Store, origin: Origin) -> bool:
+    return store.meta.provenance.upstream != _upstream(origin)
+
+
+def _claim(folder: Path, locks: ExitStack) -> None:
+    if not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        locks.callback(_remove_if_empty, folder)
+    locks.enter_context(locked(folder / LOCK, f"{folder} is being written by another conversion"))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _prepare(origin: Origin, path: Path, options: WriteOptions, locks: ExitStack) -> _Plan | Written:
+    """What is left to write, or the result if nothing is."""
+    fingerprint = check_target(origin, path, options.overwrite)
+    _claim(path, locks)
+    if not target.is_finished(path) and target.is_finished(target.staging(path)):
+        target.install(path)  # the last attempt was killed while it moved its files
+        target.clear_work(path)
+    if options.overwrite or not target.is_finished(path):
+        return _begin(origin, path, fingerprint, options, [])
+    store = Store(path)
+    if store.meta.provenance.fingerprint != fingerprint:
         raise InputError(f"another conversion has just finished {path}")
-    atomic_io.remove_partial(path)
-    found = faults(store, job.threads)
-    todo = [fault.shard for fault in found if fault.array == "fields"]
-    notes = [f"Repaired {fault.file}, which was {fault.problem}." for fault in found]
-    selection = origin.open(path / WORK / "sources") if found else None
-    notes = notes or ["The store was already complete and intact."]
-    return _Plan(path, fingerprint, selection, store.fields, todo, store.attrs["manifest"]["fields"], notes)
+    if _outdated(store, origin):
+        return _again(origin, store, options, "Computed again, since what it was computed from has changed.")
+    found = faults(store, options.threads)
+    if not found:
+        if (target.read_plan(path) or {}).get("fingerprint") == fingerprint:
+            target.clear_work(path)
+        if options.compress and not store.fields.compressed:
+            raise InputError(f"{path} already holds this data, uncompressed. Pass --overwrite to compress it.")
+        return Written(0, ["The store was already complete and intact."])
+    bad = [fault for fault in found if fault.array == "fields" and fault.shard is not None]
+    if bad and isinstance(origin, Computed):  # on another node, a chaotic flow would not join up with the other shards
+        return _again(origin, store, options, f"Computed again, since {bad[0].file} was {bad[0].problem}.")
+    return _begin_repair(origin, store, found)
 
 
-def _clear(folder: Path) -> None:
-    """Empties an unfinished store. The work folder goes last, since it marks the folder as ours."""
-    for entry in sorted(folder.iterdir(), key=lambda entry: (entry.name == WORK, entry.name != "zarr.json")):
-        if not is_lease(entry.name):
-            atomic_io.remove(entry)
+def _again(origin: Origin, store: Store, options: WriteOptions, why: str) -> _Plan:
+    target.check(
+        store.path,
+        getattr(origin, "inputs", None) or [Path(n) for n in origin.names if n.startswith("/")],
+        replacing=True,
+    )
+    options = replace(options, compress=options.compress or store.fields.compressed)
+    return _begin(origin, store.path, store.meta.provenance.fingerprint, options, [why])
 
 
-def _begin(origin: Origin, folder: Path, fingerprint: str, job: Job) -> _Plan:
-    record = folder / WORK / "plan.json"
-    wanted = {"sources": origin.names, "fingerprint": fingerprint, "shard_bytes": job.shard_bytes}
-    earlier = atomic_io.read_json(record) if record.exists() else None
-    notes = []
-    if earlier and earlier["sources"] != origin.names and not job.overwrite:
+def _begin(origin: Origin, folder: Path, fingerprint: str, options: WriteOptions, notes: list[str]) -> _Plan:
+    wanted = {
+        "sources": origin.names,
+        "fingerprint": fingerprint,
+        "shard_bytes": options.shard_bytes,
+        "compress": options.compress,
+    }
+    earlier = target.read_plan(folder)
+    if earlier and earlier["sources"] != origin.names and not options.overwrite:
         raise InputError(
             f"{folder} holds an unfinished conversion of {earlier['sources'][0]}. "
             "Choose a new name, or pass --overwrite to discard it."
         )
     if earlier != wanted:
-        _clear(folder)
-        notes += ["The sources or options changed since the last attempt, so it began again."] if earlier else []
-    atomic_io.remove_partial(folder)
-    atomic_io.write_json(record, wanted)
+        target.clear_work(folder)
+        target.write_plan(folder, wanted)
+        if earlier:
+            notes.append("The sources or options changed since the last attempt, so it began again.")
     try:
-        selection = origin.open(folder / WORK / "sources")
-        layout = selection.layout
-        shape = (layout.frames, len(layout.channels), *layout.space)
-        fields = ShardedArray.plan(folder / "fields", shape, layout.dtype, job.shard_bytes)
+        selection = origin.open(target.scratch(folder))
+        fields = manifest.plan_fields(target.staging(folder), selection.layout, options.shard_bytes, options.compress)
         _check_room(fields, folder)
     except InputError:
         if earlier != wanted:
-            _clear(folder)
+            target.clear_work(folder)
         raise
-    # Computed frames are all written again. They are computed again anyway, and on another node a chaotic flow would
-    # not join up with the shards from before.
-    afresh = selection.source.sequential
-    todo = [s for s in range(fields.shards) if afresh or not (_receipt(folder, s).exists() and fields.file(s).exists())]
+    todo = list(range(fields.shards))
+    if not selection.source.sequential:  # frames that are computed in order must all be computed again anyway
+        todo = [shard for shard in todo if not _is_staged(folder, fields, shard)]
     if len(todo) < fields.shards:
         notes.append(f"Continued from {fields.shards - len(todo)} of {fields.shards} finished shards.")
-    return _Plan(folder, fingerprint, selection, fields, todo, notes=notes)
+    return _Plan(folder, fingerprint, selection, fields, todo, notes)
+
+
+def _begin_repair(origin: Origin, store: Store, found: list[Fault]) -> _Plan:
+    folder, fingerprint = store.path, store.meta.provenance.fingerprint
+    target.clear_work(folder)
+    target.write_plan(folder, {"sources": origin.names, "fingerprint": fingerprint, "shard_bytes": "as the store's"})
+    selection = origin.open(target.scratch(folder))
+    layout = selection.layout
+    if (layout.frames, len(layout.channels), *layout.space) != store.shape:
+        raise repair.source_changed(store)
+    fields = ShardedArray(target.staging(folder) / "fields", store.fields.metadata)
+    todo = [fault.shard for fault in found if fault.array == "fields" and fault.shard is not None]
+    notes = [f"Repaired {fault.file}, which was {fault.problem}." for fault in found]
+    return _Plan(folder, fingerprint, selection, fields, todo, notes, found)
+
+
+def _is_staged(folder: Path, fields: ShardedArray, shard: int) -> bool:
+    receipt = target.receipt(folder, shard)
+    return receipt.exists() and (fields.file(shard).exists() or Receipt.load(receipt).file_digest == EMPTY)
+
+
+def _shard_bytes(fields: ShardedArray) -> int:
+    return math.prod(fields.shard_shape) * fields.dtype.itemsize
 
 
 def _check_room(fields: ShardedArray, folder: Path) -> None:
-    if fields.frame_bytes > psutil.virtual_memory().total / 3:
+    if _COPIES * _shard_bytes(fields) > psutil.virtual_memory().total:
         raise InputError(
-            f"one frame of shape {fields.shape[1:]} takes {fields.frame_bytes / 2**30:,.1f} GiB, over a third of this "
-            "machine's memory. Check the source, or use --stride or --crop."
+            f"one shard of frames of shape {fields.shape[1:]} takes {_shard_bytes(fields) / 2**30:,.1f} GiB, over a "
+            "third of this machine's memory. Check the source, or use --stride, --crop or a smaller --shard-mb."
         )
     needed = fields.frame_bytes * fields.shape[0] - sum(file.stat().st_size for file in fields.path.glob("c.*"))
     if needed > (free := shutil.disk_usage(folder).free):
         raise InputError(f"{folder} needs {needed / 2**20:,.0f} MiB, but its disk has {free / 2**20:,.0f} MiB free.")
 
 
-def _receipt(folder: Path, shard: int) -> Path:
-    return folder / WORK / f"shard-{shard}.npz"
+class _Filler:
+    """Writes one rank's share of a plan's shards."""
 
+    def __init__(self, plan: _Plan, options: WriteOptions) -> None:
+        self._plan, self._options = plan, options
+        self._mine = plan.todo[options.team.rank :: options.team.size]
+        self._total = sum(len(plan.fields.frames(shard)) for shard in self._mine)
+        self._done = 0
+        self._counting = threading.Lock()
+        self._failed = threading.Event()
 
-class _Abandoned(Exception):
-    """Ends the writing of a shard when the conversion stops or another shard has failed."""
+    def run(self) -> int:
+        """Returns the number of shards that it finished."""
+        if self._plan.selection.source.sequential:
+            # On another thread, torch would start a second team of threads, and both would run slower.
+            return sum(map(self._write, self._mine))
+        affordable = _BUFFER_BYTES // (_COPIES * _shard_bytes(self._plan.fields))
+        with ThreadPoolExecutor(max(1, min(self._options.threads, affordable))) as pool:
+            return sum(pool.map(self._write, self._mine))
 
-
-def _fill(plan: _Plan, job: Job) -> int:
-    """Writes this rank's shards, and returns how many it finished."""
-    if plan.selection is None:
-        return 0
-    selection, fields = plan.selection, plan.fields
-    mine = plan.todo[job.team.rank :: job.team.size]
-    total = sum(len(fields.frames(shard)) for shard in mine)
-    sequential = selection.source.sequential
-    per_block = fields.chunk[0] * (1 if sequential else max(1, _BLOCK_BYTES // (fields.chunk[0] * fields.frame_bytes)))
-    done: list[int] = []
-    failed: list[int] = []
-
-    def blocks(frames: range, moments: list[Any]) -> Iterator[np.ndarray]:
-        for offset in range(0, len(frames), per_block):
-            if failed or job.stop():
-                raise _Abandoned
-            part = frames[offset : offset + per_block]
-            block = selection.read(part)
-            found = frame_moments(block)
-            moments.append((*found, frame_digests(block)))
-            for frame, channel in np.argwhere(
-                ~np.isfinite(found.mean) | ((found.known < block[0, 0].size) & (not selection.layout.masked))
-            ):
-                raise InputError(f"{selection.where(part[frame], channel)} holds NaN or infinite values")
-            yield block
-            done.append(len(part))
-            job.progress(sum(done), total)
-
-    def one(shard: int) -> bool:
-        moments: list[Any] = []
+    def _write(self, shard: int) -> bool:
+        """False if the work was stopped first, or another shard has failed."""
+        fields, selection = self._plan.fields, self._plan.selection
         try:
-            digest = fields.write(shard, blocks(fields.frames(shard), moments))
-            if plan.expected is None:
-                known, mean, variance, frames = map(np.concatenate, zip(*moments, strict=True))
-                with atomic_io.replacing(_receipt(plan.folder, shard)) as scratch:
-                    np.savez(scratch, digest=digest, mean=mean, variance=variance, known=known, frames=frames)
-            elif digest != plan.expected[shard]:
-                fields.file(shard).unlink()
-                raise InputError(f"the source no longer gives the values of {fields.file(shard)}; use --overwrite")
-        except _Abandoned:
-            return False
+            values = self._read(shard)
+            if values is None:
+                return False
+            summary = Summary.of(values, fields, shard)
+            if problem := summary.problem(values, selection.layout.masked):
+                raise self._refusal(fields.frames(shard), problem)
+            Receipt(fields.write(shard, values), summary).save(target.receipt(self._plan.folder, shard))
         except BaseException:
-            failed.append(shard)
+            self._failed.set()
             raise
         return True
 
-    if sequential:  # on another thread, torch would start a second team of threads, and both would run slower
-        return sum(map(one, mine))
-    with ThreadPoolExecutor(max(1, min(job.threads, _BUFFER_BYTES // (3 * fields.frame_bytes)))) as pool:
-        return sum(pool.map(one, mine))
+    def _read(self, shard: int) -> np.ndarray | None:
+        """Files are read a shard at a time. Computed frames come slowly, so each chunk of them may be the last."""
+        fields, selection = self._plan.fields, self._plan.selection
+        frames, region = fields.frames(shard), fields.box(shard)[2:]
+        step = fields.chunk[0] if selection.source.sequential else len(frames)
+        blocks = []
+        for offset in range(0, len(frames), step):
+            if self._failed.is_set() or self._options.stop():
+                return None
+            part = frames[offset : offset + step]
+            blocks.append(selection.read(part, *([region] if fields.slabs > 1 else [])))
+            if selection.source.sequential and (problem := first_problem(blocks[-1], selection.layout.masked)):
+                raise self._refusal(part, problem)
+            self._count(len(part))
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def _refusal(self, frames: range, problem: Problem) -> InputError:
+        selection = self._plan.selection
+        message = f"{selection.where(frames[problem.frame], problem.channel)} holds {problem.what}."
+        if problem.what == "NaN" and not selection.source.sequential:
+            message += " Pass --missing mask if they mark missing values."
+        return InputError(message)
+
+    def _count(self, frames: int) -> None:
+        slabs = self._plan.fields.slabs
+        with self._counting:
+            self._done += frames
+            self._options.progress(math.ceil(self._done / slabs), math.ceil(self._total / slabs))
 
 
-def _finish(origin: Origin, plan: _Plan, path: Path) -> None:
-    if plan.expected is not None:
-        if plan.selection is not None:
-            manifest.repair(Store(path), plan.selection.layout)
+def _finish(origin: Origin, plan: _Plan) -> list[str]:
+    """Puts what was staged in its place. Returns notes for the user."""
+    folder, layout, notes = plan.folder, plan.selection.layout, []
+    if plan.faults:
+        repair.repair(Store(folder), plan.selection, plan.faults)
     else:
-        assert plan.selection is not None
         if origin.fingerprint() != plan.fingerprint:
             raise InputError("the sources changed during the conversion. Run it again once they are complete.")
-        receipts = [dict(np.load(_receipt(plan.folder, shard))) for shard in range(plan.fields.shards)]
-        provenance = {"sources": origin.names, "fingerprint": plan.fingerprint, "created": time.strftime("%F %T %z")}
-        manifest.commit(plan.fields, plan.selection, receipts, provenance)
-    atomic_io.remove(plan.folder / WORK)
-    if plan.folder != path:
-        target = path.resolve()
-        old = target.with_name(f".{target.name}.old")
-        atomic_io.remove(old)
-        target.rename(old)
-        plan.folder.rename(target)
-        atomic_io.remove(old)
+        provenance = Provenance(
+            sources=origin.names,
+            fingerprint=plan.fingerprint,
+            upstream=_upstream(origin),
+            created=time.strftime("%F %T %z"),
+            format=layout.format,
+            notes=layout.notes,
+            version=version("eddyline"),
+        )
+        receipts = [Receipt.load(target.receipt(folder, shard)) for shard in range(plan.fields.shards)]
+        old = Store(folder) if target.is_finished(folder) else None
+        notes = manifest.commit(plan.fields, plan.selection, receipts, provenance, old)
+        target.install(folder)
+    target.clear_work(folder)
+    return notes

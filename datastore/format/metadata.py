@@ -1,10 +1,11 @@
 """What a store says about itself: its channels, axes, trajectories, splits and origin."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
 from datastore.common.atomic_io import value_digest
 
@@ -99,6 +100,14 @@ class Trajectory(Record):
             return entry
         parameters = {key: value for key, value in entry.items() if key != "frames"}
         return {"start": entry["frames"][0], "stop": entry["frames"][1], "parameters": parameters}
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _as_json_holds_them(cls, parameters: dict[str, Any]) -> dict[str, Any]:
+        plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in parameters.items()}
+        return plain | {
+            key: str(value) for key, value in plain.items() if isinstance(value, float) and not math.isfinite(value)
+        }
 
     @property
     def frames(self) -> range:

@@ -1,112 +1,158 @@
-"""One Zarr v3 array in the `sharding_indexed` layout: uncompressed chunks, each followed by its crc32c.
+"""One sharded Zarr v3 array. A shard is one file: a run of whole frames, or a slab of one large frame.
 
-A shard is a run of whole frames. Reading and writing the layout directly lets a chunk go from the page cache to its
-place in the caller's buffer while it is still in the processor's cache. zarr and tensorstore both take longer over a
-window of cubes than loose .npy files do.
+zarr makes the metadata, writes every shard and reads compressed ones, through its zarrs pipeline. It is imported when
+first needed. Uncompressed shards are read by `direct`, which is faster and also checks the checksums of a partial read.
 """
 
 import itertools
+import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import xxhash
-from crc32c import crc32c
 
-from datastore.common.atomic_io import replacing, write_json
+from datastore.common import atomic_io
 from datastore.common.errors import InputError
+from datastore.format import direct
+from datastore.format.digests import WHOLE_FRAME_BYTES, slab_axis
 
-SHARD_BYTES = 128 << 20
+#: By default a shard holds this much of whole frames. zarrs needs about three times a shard's size to write it.
+SHARD_BYTES = 32 << 20
+#: By default a frame larger than this is cut into slabs of at most this size.
+SLAB_BYTES = 64 << 20
+#: The digest of a shard that holds nothing but the fill value. Zarr keeps no file for it.
+EMPTY = ""
+
 _SMALL_CHUNK_BYTES = 64 << 10
 # Whole rows keep full reads fast; thin bundles of them keep crops cheap.
 _CHUNK_SIDES = {0: (), 2: (128, 128), 3: (8, 16, 128)}
-_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+_CHECKED = [{"name": "crc32c"}]
+# Blosc's shuffle is what makes floats compress. zarrs skips crc32c when it reads part of a shard, but never zstd's own
+# checksum, so zstd at its fastest follows as the checksum.
+_COMPRESSED = [
+    {"name": "blosc", "configuration": {"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "blocksize": 0}},
+    {"name": "zstd", "configuration": {"level": -100, "checksum": True}},
+]
+_IMPORTED_BY = os.getpid()
+_zarr_settings = threading.Lock()
+
+Box = tuple[slice, ...]
 
 
 def _count(size: int, piece: int) -> int:
     return -(-size // piece)
 
 
-def _checksum(data: Any) -> bytes:
-    return crc32c(data).to_bytes(4, "little")
+def _even(size: int, most: int) -> int:
+    """The length of the fewest equal pieces, of at most `most`, that cover `size`."""
+    return _count(size, _count(size, most))
+
+
+def _shapes(shape: Sequence[int], itemsize: int, shard_bytes: int | None) -> tuple[list[int], list[int]]:
+    """The shapes of a chunk and of a shard, for an array of (frame, channel, *space) or of fewer axes."""
+    space, frame_bytes = shape[2:], math.prod(shape[1:]) * itemsize
+    slab_bytes, shard_bytes = shard_bytes or SLAB_BYTES, shard_bytes or SHARD_BYTES
+    frames = min(shape[0], max(1, min(_SMALL_CHUNK_BYTES, shard_bytes) // frame_bytes))
+    chunk = [frames, *shape[1:2], *map(_even, space, _CHUNK_SIDES[len(space)])]
+    shard = [_count(size, side) * side for size, side in zip(shape, chunk, strict=True)]
+    shard[0] = min(shard[0], frames * max(1, shard_bytes // (frames * frame_bytes)))
+    if space and frame_bytes > max(slab_bytes, WHOLE_FRAME_BYTES):
+        axis = 2 + slab_axis(space)
+        layers = max(1, slab_bytes // (frame_bytes // shape[axis]))
+        chunk[axis] = min(chunk[axis], layers)
+        shard[axis] = chunk[axis] * _even(_count(shape[axis], chunk[axis]), layers // chunk[axis])
+    return chunk, shard
 
 
 class ShardedArray:
-    """An array of (frame, ...) in the folder `path`."""
+    """The array with this Zarr `metadata` in the folder `path`. Shards are numbered in C order.
 
-    def __init__(self, path: Path, shape: Sequence[int], dtype: Any, chunk: Sequence[int], shard_frames: int) -> None:
-        self.path, self.shape, self.chunk, self.shard_frames = path, tuple(shape), tuple(chunk), shard_frames
-        self.dtype = np.dtype(dtype).newbyteorder("<")
-        self.shards = _count(self.shape[0], shard_frames)
+    `digests` are those of its shards' files. Without them, every shard must have a file.
+    """
+
+    def __init__(self, path: Path, metadata: dict[str, Any], digests: Sequence[str] = ()) -> None:
+        self.path, self.metadata, self.digests = path, metadata, digests
+        sharding = metadata["codecs"][0]["configuration"]
+        self.shape: tuple[int, ...] = tuple(metadata["shape"])
+        self.chunk: tuple[int, ...] = tuple(sharding["chunk_shape"])
+        self.shard_shape: tuple[int, ...] = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+        self.dtype = np.dtype("T" if metadata["data_type"] == "string" else metadata["data_type"])
+        self.compressed = [codec["name"] for codec in sharding["codecs"]] != ["bytes", "crc32c"]
         self.frame_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        self._grid = tuple(_count(n, c) for n, c in zip((shard_frames, *shape[1:]), chunk, strict=True))
-        self._padded = tuple(g * c for g, c in zip(self._grid, chunk, strict=True))
-        self._record = math.prod(chunk) * self.dtype.itemsize + 4
-        self._indexes: dict[int, bytes] = {}
+        self._grid = tuple(map(_count, self.shape, self.shard_shape))
+        self.shards = math.prod(self._grid)
+        #: The number of shards into which each frame is cut.
+        self.slabs = math.prod(self._grid[1:])
+        self._opened: tuple[int, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": None}
 
     @classmethod
-    def plan(cls, path: Path, shape: Sequence[int], dtype: Any, shard_bytes: int = SHARD_BYTES) -> "ShardedArray":
-        """Chooses chunks and shards for a new array."""
-        frame_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
-        frames = min(shape[0], max(1, min(_SMALL_CHUNK_BYTES, shard_bytes) // frame_bytes))
-        sides = [_count(n, _count(n, side)) for n, side in zip(shape[2:], _CHUNK_SIDES[len(shape[2:])], strict=True)]
-        chunks = min(_count(shape[0], frames), max(1, shard_bytes // (frames * frame_bytes)))
-        return cls(path, shape, dtype, (frames, *shape[1:2], *sides), frames * chunks)
+    def plan(
+        cls,
+        path: Path,
+        shape: Sequence[int],
+        dtype: Any,
+        dimensions: Sequence[str],
+        *,
+        shard_bytes: int | None = None,
+        compress: bool = False,
+        attributes: dict[str, Any] | None = None,
+    ) -> Self:
+        """A new array, of which nothing is on disk yet."""
+        import zarr
 
-    @classmethod
-    def from_metadata(cls, path: Path, metadata: dict[str, Any]) -> "ShardedArray":
-        chunk = metadata["codecs"][0]["configuration"]["chunk_shape"]
-        shard = metadata["chunk_grid"]["configuration"]["chunk_shape"]
-        return cls(path, metadata["shape"], metadata["data_type"], chunk, shard[0])
+        dtype = np.dtype(dtype)
+        chunk, shard = _shapes(shape, dtype.itemsize, shard_bytes)
+        files: dict[str, Any] = {}
+        zarr.create_array(
+            files,
+            shape=tuple(shape),
+            dtype=dtype,
+            chunks=tuple(chunk),
+            shards=tuple(shard),
+            compressors=_COMPRESSED if compress else _CHECKED,  # type: ignore[arg-type]
+            fill_value=np.nan if dtype.kind == "f" else None,
+            chunk_key_encoding={"name": "default", "separator": "."},
+            dimension_names=dimensions,
+            attributes=attributes,
+        )
+        return cls(path, json.loads(files["zarr.json"].to_bytes()))
 
-    def write_metadata(self) -> dict[str, Any]:
-        space = ("z", "y", "x")[5 - len(self.shape) :] if len(self.shape) > 2 else ()
-        sharding = {"chunk_shape": self.chunk, "codecs": _CODECS, "index_codecs": _CODECS, "index_location": "end"}
-        metadata = {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": self.shape,
-            "data_type": self.dtype.name,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self._padded}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": "NaN" if self.dtype.kind == "f" else 0,
-            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-            "dimension_names": ("frame", "channel", *space)[: len(self.shape)],
-            "attributes": {},
-        }
-        write_json(self.path / "zarr.json", metadata)
-        return metadata
+    def write_metadata(self) -> None:
+        atomic_io.write_json(self.path / "zarr.json", self.metadata)
 
     def file(self, shard: int) -> Path:
-        return self.path / (f"c.{shard}" + ".0" * (len(self.shape) - 1))
+        return self.path / ".".join(["c", *map(str, self._position(shard))])
+
+    def box(self, shard: int) -> Box:
+        """The part of the array that a shard holds, as one slice per axis."""
+        axes = zip(self._position(shard), self.shard_shape, self.shape, strict=True)
+        return tuple(slice(index * side, min((index + 1) * side, size)) for index, side, size in axes)
 
     def frames(self, shard: int) -> range:
-        return range(shard * self.shard_frames, min((shard + 1) * self.shard_frames, self.shape[0]))
+        """The frames of which a shard holds the whole or a slab."""
+        return range(self.shape[0])[self.box(shard)[0]]
 
-    def write(self, shard: int, blocks: Iterable[np.ndarray]) -> str:
-        """Writes a whole shard from consecutive blocks of frames, and returns the file's digest.
-
-        Every block but the last must hold a multiple of `chunk[0]` frames.
-        """
-        digest = xxhash.xxh3_64()
-        record = np.empty(self._record, np.uint8)
-        payload = record[:-4].view(self.dtype).reshape(self.chunk)
-        with replacing(self.file(shard)) as scratch, scratch.open("wb") as file:
-            for block in blocks:
-                for corner in itertools.product(*map(range, [0] * block.ndim, block.shape, self.chunk)):
-                    piece = block[tuple(slice(a, a + c) for a, c in zip(corner, self.chunk, strict=True))]
-                    if piece.shape != self.chunk:
-                        payload[...] = 0
-                    payload[tuple(map(slice, piece.shape))] = piece
-                    record.data[-4:] = _checksum(record[:-4])
-                    digest.update(record.data)
-                    file.write(record.data)
-            digest.update(self._index(shard))
-            file.write(self._index(shard))
-        return digest.hexdigest()
+    def write(self, shard: int, values: np.ndarray) -> str:
+        """Writes the values of `box(shard)` in place, forces them to disk, and returns the file's digest."""
+        file = self.file(shard)
+        atomic_io.remove(file)  # zarr would read what a killed writer left, to merge it with a last, short shard
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._zarr()[self.box(shard)] = values
+        except RuntimeError as error:  # how zarrs reports a full disk
+            raise OSError(f"cannot write {file}: {error}") from error
+        if not file.exists():
+            return EMPTY
+        digest = atomic_io.file_digest(file)
+        atomic_io.sync(file)
+        return digest
 
     def read(
         self,
@@ -114,75 +160,55 @@ class ShardedArray:
         stop: int,
         region: Sequence[slice] = (),
         out: np.ndarray | None = None,
-        affine: tuple[np.ndarray, np.ndarray] | None = None,
+        affine: direct.Affine | None = None,
     ) -> np.ndarray:
-        """Frames start..stop, cut to `region` on the space axes. With `affine` = (a, b), gives (x - a)·b."""
+        """Frames start..stop, cut to `region` on the last axes. With `affine` = (a, b), gives (x - a)·b."""
         if not 0 <= start <= stop <= self.shape[0]:
             raise InputError(f"{self.path} has frames 0:{self.shape[0]}, not {start}:{stop}")
-        cuts = [slice(None)] * (len(self.shape) - 1 - len(region)) + list(region)
-        spans = [range(n)[cut] for n, cut in zip(self.shape[1:], cuts, strict=True)]
+        cuts = [slice(start, stop)] + [slice(None)] * (len(self.shape) - 1 - len(region)) + list(region)
+        spans = [range(size)[cut] for size, cut in zip(self.shape, cuts, strict=True)]
         if any(span.step != 1 for span in spans):
             raise InputError("a region cannot have a step; read the block and slice the result")
         if out is None:
-            out = np.empty((stop - start, *map(len, spans)), self.dtype if affine is None else np.float32)
-        strides = [math.prod(self._grid[axis + 1 :]) for axis in range(len(self.shape))]
-        inner = list(map(_pieces, spans, self.chunk[1:], strides[1:]))
-        record = np.empty(self._record, np.uint8)
-        raw, stored = record[:-4], record.data[-4:]
-        payload = raw.view(self.dtype).reshape(self.chunk)
-        for shard in range(start // self.shard_frames, _count(stop, self.shard_frames)):
-            first = shard * self.shard_frames
-            local = range(max(start, first) - first, min(stop - first, self.shard_frames))
-            target = out[max(first - start, 0) :]
-            descriptor = self._open(shard)
-            try:
-                for piece in itertools.product(_pieces(local, self.chunk[0], strides[0]), *inner):
-                    numbers, inside, place = zip(*piece, strict=True)
-                    size = os.preadv(descriptor, [record.data], sum(numbers) * self._record)
-                    if size != self._record or _checksum(raw) != stored:
-                        raise self._damaged(shard, "is damaged: a checksum does not match")
-                    if affine is None:
-                        target[place] = payload[inside]
-                    else:
-                        np.multiply(payload[inside] - affine[0], affine[1], out=target[place])
-            finally:
-                os.close(descriptor)
+            out = np.empty(tuple(map(len, spans)), self.dtype if affine is None else np.float32)
+        for pieces in itertools.product(*direct.pieces(spans, self.shard_shape, self._grid)):
+            numbers, inside, place = zip(*pieces, strict=True)
+            self._read_shard(sum(numbers), inside, out[place], affine)
         return out
 
-    def _stored_chunks(self, shard: int) -> int:
-        return _count(len(self.frames(shard)), self.chunk[0]) * math.prod(self._grid[1:])
-
-    def _index(self, shard: int) -> bytes:
-        count = self._stored_chunks(shard)
-        if count not in self._indexes:
-            index = np.full((math.prod(self._grid), 2), 2**64 - 1, "<u8")
-            index[:count, 0], index[:count, 1] = np.arange(count) * self._record, self._record
-            self._indexes[count] = index.tobytes() + _checksum(index.tobytes())
-        return self._indexes[count]
-
-    def _open(self, shard: int) -> int:
-        """Opens a shard whose chunks lie where we put them; another tool's rewrite could order them differently."""
+    def _read_shard(self, shard: int, inside: Box, out: np.ndarray, affine: direct.Affine | None) -> None:
+        file, fill = self.file(shard), np.array(self.metadata["fill_value"], self.dtype)
         try:
-            descriptor = os.open(self.file(shard), os.O_RDONLY)
+            if self.digests and self.digests[shard] == EMPTY:
+                direct.deliver(fill, out, affine)
+            elif self.compressed:
+                file.stat()  # zarr would give fill values for a missing file
+                corner = (cut.start for cut in self.box(shard))
+                box = tuple(slice(low + cut.start, low + cut.stop) for low, cut in zip(corner, inside, strict=True))
+                direct.deliver(self._zarr()[box], out, affine)
+            else:
+                direct.read_shard(file, self.shard_shape, self.chunk, fill, inside, out, affine)
         except FileNotFoundError:
-            raise self._damaged(shard, "is missing") from None
-        index = self._index(shard)
-        if os.pread(descriptor, len(index) + 1, self._stored_chunks(shard) * self._record) != index:
-            os.close(descriptor)
-            raise self._damaged(shard, "is damaged: its size or its index is wrong")
-        return descriptor
+            raise _bad_shard(file, "is missing") from None
+        except (RuntimeError, ValueError, OSError) as error:
+            if getattr(error, "errno", None):  # the file system's complaint, not a codec's
+                raise
+            raise _bad_shard(file, f"is damaged: {error}") from error
 
-    def _damaged(self, shard: int, problem: str) -> InputError:
-        return InputError(
-            f"shard {self.file(shard)} {problem}. Run the command that made the store again to repair it."
-        )
+    def _position(self, shard: int) -> list[int]:
+        return [shard // math.prod(self._grid[axis + 1 :]) % count for axis, count in enumerate(self._grid)]
+
+    def _zarr(self) -> Any:
+        """zarr's view of the array. zarrs's threads do not survive a fork, so a forked worker does without zarrs."""
+        if self._opened is None or self._opened[0] != os.getpid():
+            import zarr
+            from zarr.storage import LocalStore, StorePath
+
+            settings = {"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"} if os.getpid() == _IMPORTED_BY else {}
+            with _zarr_settings, zarr.config.set(settings):
+                self._opened = (os.getpid(), zarr.Array.from_dict(StorePath(LocalStore(self.path)), self.metadata))
+        return self._opened[1]
 
 
-def _pieces(span: range, side: int, stride: int) -> list[tuple[int, slice, slice]]:
-    """For each chunk along one axis that `span` touches: its offset in chunks, the part used, and where that goes."""
-    pieces = []
-    for chunk in range(span.start // side, _count(span.stop, side)) if span else ():
-        low, high = max(span.start, chunk * side), min(span.stop, (chunk + 1) * side)
-        inside = slice(low - chunk * side, high - chunk * side)
-        pieces.append((chunk * stride, inside, slice(low - span.start, high - span.start)))
-    return pieces
+def _bad_shard(file: Path, problem: str) -> InputError:
+    return InputError(f"shard {file} {problem}. Run the command that made the store again to repair it.")

@@ -1,6 +1,6 @@
 """Ways to divide a store's frames into train, val and test."""
 
-import json
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,9 @@ from datastore.format.metadata import Trajectory
 Splits = dict[str, list[range]]
 NAMES = ("train", "val", "test")
 FRACTIONS = (0.7, 0.15, 0.15)
+#: Each stratum adds a few spans to the store's metadata, which every command reads.
+_MOST_STRATA = 500
+_SMALLEST_STRATUM = 10
 
 
 def starts(spans: Sequence[range], length: int, stride: int = 1) -> np.ndarray:
@@ -33,6 +36,7 @@ def covered(spans: Sequence[range], frames: int) -> np.ndarray:
 
 
 def parse_fractions(text: str) -> list[float]:
+    """The shares of train, val and test in text such as "0.7,0.15,0.15"."""
     try:
         fractions = [float(part) for part in text.split(",")]
     except ValueError:
@@ -50,6 +54,34 @@ def by_time(trajectories: Sequence[range], fractions: Sequence[float] = FRACTION
         for name, low, high in zip(NAMES, edges, edges[1:], strict=False):
             result[name].append(frames[low:high])
     return result
+
+
+def stratified(items: int, labels: np.ndarray | None, fractions: Sequence[float] = FRACTIONS) -> Splits:
+    """Gives each split its share of every class, or without labels of every short run of consecutive items.
+
+    So items that are sorted in any way are held out evenly. The result is the same every time.
+    """
+    if labels is not None and len(np.unique(labels)) > 1:
+        order = np.argsort(labels, kind="stable")
+        edges = np.concatenate([[0], np.flatnonzero(np.diff(labels[order])) + 1, [items]])
+        turns = np.zeros(len(edges) - 1, int)
+    else:
+        order = np.arange(items)
+        edges = np.linspace(0, items, min(_MOST_STRATA, -(-items // _SMALLEST_STRATUM)) + 1).round().astype(int)
+        turns = np.random.default_rng(0).integers(np.diff(edges))  # or a periodic order would always lose one phase
+    # Rounding the running totals, rather than each stratum's share, keeps the sizes of the splits exact.
+    held_share = fractions[1] + fractions[2]
+    held = np.floor(edges * held_share + 0.5).clip(max=edges).astype(int)
+    test = np.floor(held * fractions[2] / (held_share or 1) + 0.5).astype(int)
+    sizes = np.diff([edges - held, held - test, test]).T.clip(min=0)
+    assigned = np.empty(items, np.int8)
+    for low, high, counts, turn in zip(edges, edges[1:], sizes, turns, strict=False):
+        assigned[order[low:high]] = np.roll(np.repeat([0, 1, 2], counts)[: high - low], turn)
+    changes = [np.flatnonzero(np.diff(assigned == number, prepend=False, append=False)) for number in range(3)]
+    return {
+        name: list(map(range, ends[::2].tolist(), ends[1::2].tolist()))
+        for name, ends in zip(NAMES, changes, strict=True)
+    }
 
 
 def by_parameter(trajectories: Sequence[Any], val: Sequence[str], test: Sequence[str]) -> Splits:
@@ -95,7 +127,7 @@ def from_flowrefiner(path: Path, time: np.ndarray, trajectories: Sequence[range]
         if type(entry) is int:
             return entry
         if not isinstance(entry, float | str) or not np.isfinite(float(entry)):
-            raise InputError(f"{path} lists {json.dumps(entry)}, which is neither a frame's number nor a time")
+            raise InputError(f"{path} lists {reprlib.repr(entry)}, which is neither a frame's number nor a time")
         nearest = int(np.abs(time - float(entry)).argmin())
         if abs(time[nearest] - float(entry)) > 1e-6 * max(1, abs(float(entry))):
             raise InputError(f"{path} lists the time {entry}, which the store does not have")
@@ -107,14 +139,16 @@ def from_flowrefiner(path: Path, time: np.ndarray, trajectories: Sequence[range]
             return range(frame(window), frame(window) + length)
         frames = [frame(entry) for entry in window]
         if frames != list(range(frames[0], frames[-1] + 1)):
-            raise InputError(f"{path} lists the window {window}, whose frames are not consecutive in the store")
+            raise InputError(
+                f"{path} lists the window {reprlib.repr(window)}, whose frames are not consecutive in the store"
+            )
         return range(frames[0], frames[-1] + 1)
 
     try:
         result = {name: [span(window) for window in document["splits"].get(name, [])] for name in NAMES}
         if document.get("test_sequences"):
             result["test"] = [range(*sequence["frame_range"]) for sequence in document["test_sequences"]]
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
         raise InputError(f"{path} is not a FlowRefiner split file ({type(error).__name__}: {error})") from error
     for spans in result.values():
         for frames in spans:

@@ -49,7 +49,8 @@ class Store:
                 raise InputError(f"{path} has store format {version}, which needs a newer Eddyline.")
             listed = group["consolidated_metadata"]["metadata"]
             self.arrays = {
-                name: ShardedArray.from_metadata(self.path / name, listed[name]) for name in attributes["manifest"]
+                name: ShardedArray(self.path / name, listed[name], files)
+                for name, files in attributes["manifest"].items()
             }
             self.fields = self.arrays["fields"]
             #: (frame, channel, *space)
@@ -59,7 +60,9 @@ class Store:
             self.meta = StoreMetadata.model_validate(migrated)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())
-            raise InputError(f"{self.path / 'zarr.json'} is damaged ({cause}). Make the store again.") from error
+            raise InputError(
+                f"{self.path / 'zarr.json'} is damaged ({cause}). Delete the store and make it again."
+            ) from error
         self.kind = self.meta.kind
         self.channels = [channel.name for channel in self.meta.channels]
         self.roles = [channel.role for channel in self.meta.channels]
@@ -71,7 +74,11 @@ class Store:
     def attrs(self) -> dict[str, Any]:
         runs = [{"frames": [run.start, run.stop], **run.parameters} for run in self.meta.trajectories]
         flat = {key: getattr(self, key) for key in ("channels", "roles", "spacing", "periodic")}
-        return self.meta.model_dump(mode="json") | flat | {"trajectories": runs, "content": self.version_1_content}
+        return (
+            self.meta.model_dump(mode="json")
+            | flat
+            | {"trajectories": runs, "content": self.meta.content or self.meta.values_digest}
+        )
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -176,7 +183,7 @@ class Store:
         """The key under which version 1 weights list the frames of this data that they have `seen`."""
         if self.meta.content is not None:
             return self.meta.content
-        if self.space:
+        if self.space and self.fields.slabs == 1:  # moments merged from slabs are rounded differently
             moments = np.stack([self.arrays[name].read(0, len(self)) for name in ("frame_mean", "frame_variance")])
         else:
             moments = np.concatenate([frame_moments(block)[1:] for block in self._blocks()], axis=1)
@@ -189,6 +196,17 @@ class Store:
         changed = split_attributes(new, origin, self.arrays)
         with locked(self.path / LOCK, f"{self.path} is being written"):
             self.update_attributes(changed)
+
+    def split_by_fractions(self, fractions: str) -> None:
+        """Sets the splits from "train,val,test" shares. Time series are cut by time, and items are stratified.
+
+        Snapshots without labels are cut by time too: neighbours are usually states of one run, and nearly the same.
+        """
+        shares, labels = splits.parse_fractions(fractions), self.per_frame("label")
+        if self.meta.trajectories or (labels is None and self.kind not in ("images", "points")):
+            self.set_splits(splits.by_time(self.trajectories, shares), f"by time, {fractions}")
+        else:
+            self.set_splits(splits.stratified(len(self), labels, shares), f"stratified, {fractions}")
 
     def update_attributes(self, changed: dict[str, Any]) -> None:
         """Rewrites some attributes on disk, in the store's own version. The caller holds the store's lock."""

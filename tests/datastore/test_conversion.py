@@ -52,7 +52,7 @@ def test_one_two_and_three_mpi_ranks_give_equal_stores(cubes, tmp_path):
         assert cli_json("data", "convert", source, tmp_path / str(ranks), *SMALL, program=mpi)["shards_written"] == 100
         store = datastore.open(tmp_path / str(ranks))
         np.testing.assert_array_equal(store.read(), fields)
-        assert store.attrs["statistics"] == serial.attrs["statistics"] and store.identity() == serial.identity()
+        assert store.meta.statistics == serial.meta.statistics and store.identity() == serial.identity()
 
 
 def test_bad_input_on_one_mpi_rank_ends_all(tmp_path):

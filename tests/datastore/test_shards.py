@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import datastore
 from datastore import InputError
-from datastore.convert import writer
+from datastore.convert import manifest, writer
 from datastore.format import statistics
 from datastore.format.shards import ShardedArray
 from datastore.format.verify import faults
@@ -19,19 +19,30 @@ from datastore.loading.cache import Loader
 from tests.support import convert, flip_bit, save_cubes, solenoidal
 
 
-@pytest.fixture
-def stored(tmp_path):
+@pytest.fixture(params=[False, True], ids=["plain", "compressed"])
+def stored(tmp_path, request):
     fields = solenoidal(14, (19, 35, 13))
-    return fields, convert(save_cubes(tmp_path / "in", fields), tmp_path / "s", writer.Job(shard_bytes=450_000))
+    options = writer.WriteOptions(shard_bytes=450_000, compress=request.param)
+    return fields, convert(save_cubes(tmp_path / "in", fields), tmp_path / "s", options)
 
 
-@given(st.data(), st.sampled_from([(), (5, 140), (9, 33, 17), (17, 3, 130), (1, 1, 1)]), st.sampled_from(["f4", "u1"]))
-def test_any_region_reads_as_numpy_and_zarr_do(tmp_path_factory, data, space, dtype):
-    frames, shard_bytes = data.draw(st.integers(1, 9)), data.draw(st.sampled_from([1, 10_000, 1 << 20]))
+@given(
+    st.data(),
+    st.sampled_from([(), (5, 140), (9, 33, 17), (17, 3, 130), (1, 1, 1), (23, 90, 70), (1, 400, 333)]),
+    st.sampled_from(["f4", "u1"]),
+    st.booleans(),
+)
+def test_any_region_reads_as_numpy_and_zarr_do(tmp_path_factory, data, space, dtype, compress):
+    frames, shard_bytes = data.draw(st.integers(1, 4)), data.draw(st.sampled_from([10_000, 300_000, 1 << 22]))
+    if np.prod(space) > 100_000:
+        frames, shard_bytes = min(frames, 2), max(shard_bytes, 300_000)
     values = np.random.default_rng(0).integers(0, 255, (frames, 2, *space)).astype(dtype)
-    array = ShardedArray.plan(tmp_path_factory.mktemp("a"), values.shape, dtype, shard_bytes)
-    for shard in range(array.shards):
-        array.write(shard, [values[array.frames(shard)]])
+    values[: data.draw(st.integers(0, 2)), :, *[slice(9)] * len(space[:1])] = np.nan if dtype == "f4" else 0
+    dimensions = list("fczyx"[: values.ndim])
+    array = ShardedArray.plan(
+        tmp_path_factory.mktemp("a"), values.shape, dtype, dimensions, shard_bytes=shard_bytes, compress=compress
+    )
+    manifest.write_whole(array, values)
     array.write_metadata()
     span, *region = (slice(*sorted(data.draw(st.integers(0, n)) for _ in range(2))) for n in (frames, *space))
     np.testing.assert_array_equal(array.read(span.start, span.stop, region), values[(span, slice(None), *region)])
@@ -48,6 +59,9 @@ def test_plain_zarr_and_xarray_open_a_store(stored):
     assert dataset["fields"].dims == ("frame", "channel", "z", "y", "x")
     assert np.isnan(group["fields"].fill_value)
     np.testing.assert_allclose(dataset["time"].values, 9.96 + 0.01 * np.arange(14))
+    np.testing.assert_array_equal(dataset["fields"].sel(channel="p").values, fields[:, 3])
+    assert {"time", "channel", "z", "y", "x"} <= set(dataset["fields"].coords)
+    np.testing.assert_allclose(dataset["x"].values, store.spacing[2] * np.arange(13))
 
 
 def test_every_flipped_bit_is_an_error_that_names_the_shard(stored):
@@ -58,9 +72,15 @@ def test_every_flipped_bit_is_an_error_that_names_the_shard(stored):
         flip_bit(file, offset)
         with pytest.raises(InputError, match=file.name):
             store.read()
+        with pytest.raises(InputError, match=file.name):  # in pieces, each of which is a part of the shard
+            [store.read(frame, frame + 1) for frame in store.fields.frames(1)]
         assert [fault.file for fault in faults(store)] == [file]
         flip_bit(file, offset)
     assert not faults(store)
+    for length in (size - 1, size // 2, 0):
+        os.truncate(file, length)
+        with pytest.raises(InputError, match=file.name):
+            store.read(3, 4)
 
 
 def test_a_missing_shard_is_an_error_but_true_zeros_read(stored, tmp_path):
@@ -76,9 +96,9 @@ def test_a_missing_shard_is_an_error_but_true_zeros_read(stored, tmp_path):
 @given(st.floats(-1e6, 1e6), st.integers(1, 70_000))
 def test_merged_statistics_equal_direct_ones(offset, points):
     values = (np.random.default_rng(points).standard_normal((3, 2, points)) + offset).astype("f4")
-    merged = statistics.merge(*statistics.frame_moments(values))
-    np.testing.assert_allclose(merged["mean"], values.mean((0, 2), dtype="f8"), rtol=1e-12, atol=1e-12)
-    np.testing.assert_allclose(merged["std"], values.astype("f8").std((0, 2)), rtol=1e-8)
+    merged = statistics.frame_moments(values).statistics()
+    np.testing.assert_allclose(merged.mean, values.mean((0, 2), dtype="f8"), rtol=1e-12, atol=1e-12)
+    np.testing.assert_allclose(merged.std, values.astype("f8").std((0, 2)), rtol=1e-8)
 
 
 @pytest.mark.parametrize("limit", [0, 1_000_000, 1 << 30])
@@ -111,6 +131,6 @@ def test_a_cached_frame_is_read_once(stored):
 
 def test_a_newer_format_is_refused(stored):
     file = stored[1].path / "zarr.json"
-    file.write_text(file.read_text().replace('"eddyline_format": 1', '"eddyline_format": 99'))
+    file.write_text(file.read_text().replace('"eddyline_format": 2', '"eddyline_format": 99'))
     with pytest.raises(InputError, match="newer Eddyline"):
         datastore.open(file.parent)
