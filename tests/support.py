@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 import datastore
 from datastore.convert import writer
@@ -19,6 +18,7 @@ from datastore.convert.readers import Files
 from datastore.convert.selection import Options
 from datastore.physics.spectral import SpectralGrid
 from hpc.engine.run import Run, read_lines
+from hpc.engine.weights import read_weights
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
@@ -120,7 +120,7 @@ def metrics(run):
 
 def tensors(run, part="model", step=None):
     folder = Run(run)
-    return load_file(folder.checkpoint(step or folder.steps()[0]) / f"{part}.safetensors")
+    return read_weights(folder.checkpoint(step or folder.steps()[0]) / f"{part}.safetensors")
 
 
 def assert_identical(a, b):

@@ -1,8 +1,8 @@
 """The fields that every recipe shares. docs/recipes.md describes each."""
 
 import math
-from abc import abstractmethod
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -15,10 +15,12 @@ from pydantic import (
 )
 
 from datastore import InputError, Store
-from datastore.common.settings import Settings
+from datastore.common.settings import Settings, flatten
 
 
 class Train(Settings):
+    """The optimisation, and how often a run logs, validates and saves."""
+
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     batch: PositiveInt = 1
@@ -35,7 +37,7 @@ class Train(Settings):
     ema: float = Field(0.995, ge=0, lt=1)
     ema_warmup: bool = True
     needs_init: bool = False
-    validate_every: NonNegativeInt | None = None
+    validate_every: NonNegativeInt | Literal["epoch"] | None = None
     checkpoint_every: PositiveInt = 1000
     checkpoint_minutes: PositiveFloat = 15
     keep: PositiveInt = 3
@@ -63,6 +65,8 @@ class Train(Settings):
 
 
 class Engine(Settings):
+    """How a run uses its machines. None of it changes what is learned, apart from rounding."""
+
     backend: Literal["ddp", "deepspeed"] = "ddp"
     zero: Literal[1, 2] = 1
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -82,26 +86,23 @@ class Engine(Settings):
 
 
 class Recipe(Settings):
-    """A method's recipe adds `model`, `evaluate` and sections of its own."""
+    """A method's recipe adds sections of its own. Those under `evaluate` may change after training."""
 
     method: str
     description: str = ""
     seed: NonNegativeInt = 0
     train: Train
     engine: Engine = Engine()
+    evaluate: Settings = Settings()
 
-    #: Keys and sections that may change between one start of a run and the next.
-    free: ClassVar[tuple[str, ...]] = (
-        *("description", "engine", "evaluate"),
-        *(f"train.{key}" for key in ("steps", "epochs", "micro_batch", "validate_every", "log_every", "max_skips")),
-        *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "keep", "needs_init")),
-    )
-
-    @abstractmethod
     def samples(self, store: Store) -> int:
         """The number of training samples in an epoch. Raises InputError if the store does not suit the recipe."""
+        if not (count := len(store.windows(self.training_split(), 1))):
+            raise InputError(f"{store.path} has too few frames: none is in its train split")
+        return count
 
     def training_split(self) -> str:
+        """The split whose frames training draws on."""
         return "train"
 
     def check_files(self) -> None:
@@ -112,12 +113,37 @@ class Recipe(Settings):
         return "test"
 
     def total_steps(self, store: Store) -> int:
+        """The length of the run, from train.steps or train.epochs."""
         samples = self.samples(store)
         return self.train.steps or math.ceil((self.train.epochs or 0) * samples / self.train.batch)
 
+    def validation_interval(self, store: Store) -> int:
+        """The steps from one validation to the next; 0 for none."""
+        every = self.train.validate_every
+        if every == "epoch":
+            return math.ceil(self.samples(store) / self.train.batch)
+        return max(1, self.total_steps(store) // 10) if every is None else every
+
     def check_ranks(self, ranks: int) -> None:
+        """Raises InputError if the batch cannot be shared by this many ranks."""
         if self.train.batch < ranks:
             raise InputError(
                 f"train.batch={self.train.batch} is the global batch, and cannot be shared by {ranks} ranks. "
                 f"Set train.batch={ranks} or more, or use fewer ranks."
             )
+
+
+#: Sections and keys that may change between one start of a run and the next.
+_FREE = (
+    "description",
+    "engine",
+    "evaluate",
+    *(f"train.{key}" for key in ("steps", "epochs", "micro_batch", "validate_every", "log_every", "max_skips")),
+    *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "keep", "needs_init")),
+)
+
+
+def fixed_settings(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a stored recipe that a run keeps for life, by their dotted keys."""
+    settings = flatten(dict(recipe))
+    return {key: value for key, value in settings.items() if key not in _FREE and key.partition(".")[0] not in _FREE}

@@ -8,6 +8,8 @@ import psutil
 
 @dataclass(frozen=True)
 class Placement:
+    """One rank's place among all, and what its scheduler gave it."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -16,8 +18,11 @@ class Placement:
     #: Limits set by a scheduler or the user: this rank's threads, and its node's memory in bytes.
     threads: int | None = None
     memory: int | None = None
+    #: Whether a scheduler gave the job GPUs, so that computing on the CPU would waste them.
+    gpus_allocated: bool = False
 
     def node_memory(self) -> int:
+        """The bytes that all ranks on this node may use together."""
         return min(self.memory or 1 << 62, psutil.virtual_memory().total)
 
 

@@ -3,64 +3,78 @@
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from hpc.engine.batching import Batching, share
+from hpc.engine.batching import BatchPlan, share
 from hpc.engine.task import Batch, Task
 
 #: Below this, handing a batch between threads costs more than making it.
 _WORTH_A_THREAD_SECONDS = 1e-3
+#: A shorter wait may be for the interpreter's lock; a longer one is for the disk.
+_DISK_SECONDS = 0.02
 _AHEAD = 3
 
 
-class Prefetcher:
-    """Gives this rank's passes for consecutive steps, each as (batch, its share of the global batch)."""
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """The batch with its tensors on a device, without waiting for them to arrive."""
+    return {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in batch.items()}
 
-    def __init__(self, task: Task, batching: Batching, rank: int, device: torch.device, last: int) -> None:
-        self._task, self._device, self._last = task, device, last
-        mine = share(range(batching.batch), rank, batching.ranks)
-        parts = [share(mine, part, batching.accumulation) for part in range(batching.accumulation)]
+
+class Prefetcher:
+    """Gives this rank's passes of consecutive steps, up to `total_steps`."""
+
+    def __init__(
+        self, task: Task[Any, Any], plan: BatchPlan, rank: int, device: torch.device, total_steps: int
+    ) -> None:
+        self._task, self._device = task, device
+        mine = share(range(plan.batch), rank, plan.ranks)
+        parts = [share(mine, part, plan.accumulation) for part in range(plan.accumulation)]
         # ZeRO reduces in every pass, so a rank that is one sample short repeats one with no weight.
-        self._passes = [(slots or mine[:1], len(slots) / batching.batch) for slots in parts]
+        self._slots = [slots or mine[:1] for slots in parts]
+        #: Each pass's share of the global batch.
+        self.shares = [len(slots) / plan.batch for slots in parts]
+        #: The total seconds spent waiting for data.
+        self.waited = 0.0
+        self._total_passes = total_steps * plan.accumulation
         # A torch operation on one of these threads would start a team of its own, to fight that of the training step.
         self._threads = torch.get_num_threads()
-        self._pool = ThreadPoolExecutor(_AHEAD, "feed", torch.set_num_threads, (1,))
+        self._pool = ThreadPoolExecutor(_AHEAD, "prefetch", torch.set_num_threads, (1,))
         self._ahead: deque[Future[Batch]] = deque()
+        #: A running mean of the time that a batch takes to make.
         self._seconds = 1.0
-        self.passes = len(parts)
-        #: The total time spent waiting for data.
-        self.waited = 0.0
         self._next = -1
 
-    def get(self, step: int, part: int) -> tuple[Batch, float]:
+    def get(self, step: int, part: int) -> Batch:
+        """One pass of a step, on the device."""
         began = time.perf_counter()
-        index = step * self.passes + part
+        index = step * len(self.shares) + part
         if index != self._next:  # the first step, or one that is being tried again
             self._ahead.clear()
         self._next = index + 1
         current = self._ahead.popleft() if self._ahead else None
         if self._seconds > _WORTH_A_THREAD_SECONDS:
-            for coming in range(self._next + len(self._ahead), min(self._next + _AHEAD, self._last * self.passes)):
+            for coming in range(self._next + len(self._ahead), min(self._next + _AHEAD, self._total_passes)):
                 self._ahead.append(self._pool.submit(self._make, coming))
         batch = current.result() if current else self._make(index)
         self.waited += time.perf_counter() - began
-        if self._device.type == "cuda":
-            batch = {name: tensor.to(self._device, non_blocking=True) for name, tensor in batch.items()}
-        return batch, self._passes[part][1]
+        return to_device(batch, self._device)
 
     def _make(self, index: int) -> Batch:
-        began = time.thread_time(), time.perf_counter()
-        step, part = divmod(index, self.passes)
-        batch = self._task.batch(step, self._passes[part][0])
+        began, began_computing = time.perf_counter(), time.thread_time()
+        step, part = divmod(index, len(self.shares))
+        batch = self._task.batch(step, self._slots[part])
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # each thread has its own current device
-            batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
-        # A short wait may be for the interpreter's lock; a long one is for the disk.
-        elapsed = time.perf_counter() - began[1]
-        self._seconds = 0.7 * self._seconds + 0.3 * (elapsed if elapsed > 0.02 else time.thread_time() - began[0])
+            batch = {k: v.pin_memory() if isinstance(v, Tensor) else v for k, v in batch.items()}
+        elapsed = time.perf_counter() - began
+        seconds = elapsed if elapsed > _DISK_SECONDS else time.thread_time() - began_computing
+        self._seconds = 0.7 * self._seconds + 0.3 * seconds
         return batch
 
     def close(self) -> None:
+        """Ends the threads."""
         self._pool.shutdown(cancel_futures=True)
         torch.set_num_threads(self._threads)  # the count that was set last is the default of new threads

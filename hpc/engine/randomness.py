@@ -1,23 +1,14 @@
 """Random numbers that depend on (seed, step, purpose, slot), and never on the rank."""
 
 import zlib
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
 
 def generator(seed: int, purpose: str, *place: int) -> np.random.Generator:
+    """A stream of its own for each purpose and place, where a place is such as (step, slot)."""
     return np.random.Generator(np.random.SFC64([seed, zlib.crc32(purpose.encode()), len(place), *place]))
-
-
-def per_slot(
-    seed: int, purpose: str, step: int, slots: range, block: int, draw: Callable[[np.random.Generator, int], np.ndarray]
-) -> np.ndarray:
-    """One row per slot, where `draw(generator, n)` makes the n rows of a fixed block of slots."""
-    blocks = range(slots.start // block, (slots.stop - 1) // block + 1)
-    parts = [draw(generator(seed, purpose, step, index), block) for index in blocks]
-    return (parts[0] if len(parts) == 1 else np.concatenate(parts))[slots.start % block :][: len(slots)]
 
 
 @lru_cache(maxsize=8)

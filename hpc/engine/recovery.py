@@ -1,20 +1,19 @@
 """Brings a locked run folder to a state from which training can go on, whatever ended the last attempt."""
 
+import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
 from datastore import InputError
-from datastore.common import atomic_io
+from hpc.engine import run_files
 from hpc.engine.checkpoints import publish
 from hpc.engine.request import Request
-from hpc.engine.run import Run, State
+from hpc.engine.run import Run, RunRecord, State
 
 
-def newest_intact(run: Run, say: Callable[[str], None]) -> State:
-    """The state of the newest checkpoint that passes its checksums. Damaged newer ones are set aside."""
+def newest_intact(run: Run, say: Callable[[str], None], repair: bool) -> State:
+    """The state of the newest checkpoint that passes its checksums. To `repair` sets damaged ones aside."""
     damaged = {}
     for step in run.steps():
         if not (problem := run.damage(step)):
@@ -28,30 +27,29 @@ def newest_intact(run: Run, say: Callable[[str], None]) -> State:
         )
     for bad, problem in damaged.items():
         say(f"Checkpoint step-{bad} is damaged ({problem}). Falling back to step-{step}.")
-        _set_aside(run, bad)
-    state = State(**run.manifest(step)["state"])
+        if repair:
+            _set_aside(run, bad)
+    state = run.manifest(step).state
     if state.best_step not in (None, step) and (problem := run.damage(state.best_step)):
         say(f"The best checkpoint, step-{state.best_step}, is damaged ({problem}). The search for the best restarts.")
-        _set_aside(run, state.best_step)
+        if repair:
+            _set_aside(run, state.best_step)
         state.best_step = state.best_score = None
     return state
 
 
 def _set_aside(run: Run, step: int) -> None:
-    aside = run.checkpoints / f"damaged-{step}"
+    names = (f"damaged-{step}" if number == 1 else f"damaged-{step}-{number}" for number in itertools.count(1))
     if run.checkpoint(step).exists():
-        atomic_io.remove(aside)
-        run.checkpoint(step).rename(aside)
+        run.checkpoint(step).rename(next(path for name in names if not (path := run.checkpoints / name).exists()))
 
 
-def begin(request: Request, state: State, say: Callable[[str], None]) -> None:
+def begin(request: Request, record: RunRecord, state: State, say: Callable[[str], None]) -> None:
     """Records the request, and drops what a killed attempt logged beyond its last checkpoint."""
-    run, record, train = request.run, request.record(), request.recipe.train
-    atomic_io.remove_partial(run.checkpoints)
-    for leftover in run.path.glob(atomic_io.PARTIAL + "*"):  # not in evaluations/, where others may be at work
-        atomic_io.remove(leftover)
+    run, train = request.run, request.recipe.train
+    run_files.remove_scratch(run)
     if state.step:
-        record["init"], before = run.record["init"], run.record["steps"]
+        before = run.record.steps
         if before != request.total and state.step < request.total:
             old, new = train.lr_at(min(state.step, before - 1), before), train.lr_at(state.step, request.total)
             say(
@@ -60,12 +58,9 @@ def begin(request: Request, state: State, say: Callable[[str], None]) -> None:
             )
         publish(run, state.best_step or state.step)
     else:
-        if run.checkpoints.exists():  # renamed first, so that a kill cannot leave half of an old run to resume
-            atomic_io.remove(run.checkpoints.rename(run.path / f"{atomic_io.PARTIAL}old"))
-        for name in (run.weights.name, run.evaluations.name, "tensorboard", "report.html", "previews"):
-            atomic_io.remove(run.path / name)
-    atomic_io.write_json(run.record_file, record)
-    atomic_io.write_text(run.config, OmegaConf.to_yaml(record["recipe"]))
+        run_files.discard(run)
+    if not run_files.write_record(run, record):
+        say(f"{run.config} has been edited, so it is kept as it is. The recipe in use is in {run.record_file.name}.")
     for log, last in ((run.metrics, state.step), (run.validation, state.validated)):
         _truncate(log, last)
 

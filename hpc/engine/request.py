@@ -3,30 +3,41 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from datastore import InputError, Store
-from datastore.common.atomic_io import PARTIAL
-from datastore.common.settings import flatten
-from hpc.engine import card
-from hpc.engine.config import Recipe
-from hpc.engine.run import FORMAT_VERSION, Run, parse_reference, read_card, weights_file
+from hpc.engine import identity, run_files
+from hpc.engine.config import Recipe, fixed_settings
+from hpc.engine.metadata import read_metadata
+from hpc.engine.run import Parent, Run, RunRecord, parse_reference, weights_file
 
 
 def require(module: str, extra: str, purpose: str) -> None:
+    """Raises InputError, naming the extra to install, if a module is missing."""
     if find_spec(module) is None:
         raise InputError(f"{purpose} needs {module}. In Eddyline's source folder, run: pip install '.[{extra}]'")
 
 
 def check_extras(recipe: Recipe) -> None:
+    """Raises InputError if the recipe needs an extra that is not installed."""
     if recipe.engine.backend == "deepspeed":
         require("deepspeed", "deepspeed", "engine.backend=deepspeed")
     if recipe.engine.wandb:
         require("wandb", "wandb", "engine.wandb")
 
 
+@dataclass(frozen=True)
+class InitialWeights:
+    """The files that --init names."""
+
+    model: Path
+    ema: Path
+    parent: Parent
+
+
 @dataclass
 class Request:
+    """Train `recipe` on `store` into `run`. The other fields are the options of `eddyline train`."""
+
     recipe: Recipe
     store: Store
     run: Run
@@ -37,18 +48,20 @@ class Request:
     dry_run: bool = False
 
     def __post_init__(self) -> None:
+        #: The run's length in steps.
         self.total = self.recipe.total_steps(self.store)
         check_extras(self.recipe)
 
-    def record(self) -> dict[str, Any]:
-        return {
-            "eddyline_format": FORMAT_VERSION,
-            "recipe": self.recipe.model_dump(),
-            "store": str(self.store.path.resolve()),
-            "identity": self.store.version_1_identity(),
-            "init": self._init_name(),
-            "steps": self.total,
-        }
+    def record(self, parent: Parent | None) -> RunRecord:
+        """The run.json of this request."""
+        return RunRecord(
+            recipe=self.recipe.model_dump(mode="json"),
+            store=str(self.store.path.resolve()),
+            identity=self.store.identity(),
+            init=self._init_name(),
+            parent=parent,
+            steps=self.total,
+        )
 
     def _init_name(self) -> str | None:
         if self.init is None:
@@ -58,51 +71,79 @@ class Request:
 
     def continues(self) -> bool:
         """Whether the folder holds earlier progress of this same run. Raises InputError if it holds anything else."""
-        run = self.run
-        if not run.record_file.exists():
-            ours = run.path.is_dir() and all(p.name.startswith((PARTIAL, ".lock")) for p in run.path.iterdir())
-            if run.path.exists() and not ours:
-                raise InputError(f"{run.path} exists and is not a run. Choose a new --out.")
+        run = Run(self.run.path)  # read afresh, since another process may have written it meanwhile
+        run_files.check_usable(run)
+        if not run.exists():
             return False
-        if self.init and parse_reference(self.init)[0].path.resolve() == run.path.resolve():
+        before = run.record
+        if self.init and parse_reference(self.init)[0].path.resolve().is_relative_to(run.path.resolve()):
             raise InputError(f"--init and --out are both {run.path}. Leave out --init to continue it.")
         if self.overwrite or not (run.steps() or run.weights.exists()):
+            run_files.check_discardable(run)
             return False
-        before, now = run.record, self.record()
-        if not before["steps"]:
+        if not before.steps:
             raise InputError(f"{run.path} holds imported weights. Train into a new --out, with --init {run.path}.")
-        old = flatten(type(self.recipe).model_validate(before["recipe"]).model_dump()) if self._same_method() else {}
-        old |= {"method": before["recipe"]["method"], **flatten(before["identity"], "store."), "--init": before["init"]}
-        new = flatten(now["recipe"]) | flatten(now["identity"], "store.") | {"--init": now["init"] or before["init"]}
-        fixed = [key for key in old if key not in Recipe.free and key.partition(".")[0] not in Recipe.free]
-        if changed := [f"{key}: {old[key]} -> {new.get(key)}" for key in fixed if old[key] != new.get(key)]:
+        changes = self._recipe_changes(before) + identity.store_changes(before, self.store)
+        changes += self._parent_changes(before)
+        if changes:
             raise InputError(
-                f"{run.path} holds a different run ({'; '.join(changed)}). Choose a new --out (with --init "
+                f"{run.path} holds a different run ({'; '.join(changes)}). Choose a new --out (with --init "
                 f"{run.path}:last to start from its weights), or pass --overwrite to discard it."
             )
         if self.total < (done := max(run.steps(), default=0)):
             raise InputError(f"{run.path} has already taken {done} steps, more than the {self.total} asked for")
         return True
 
-    def _same_method(self) -> bool:
-        return self.run.record["recipe"]["method"] == self.recipe.method
+    def _recipe_changes(self, before: RunRecord) -> list[str]:
+        if before.recipe["method"] != self.recipe.method:
+            return [f"method: {before.recipe['method']} -> {self.recipe.method}"]
+        # Parsed again, so that a setting which is newer than the run has its default.
+        old = fixed_settings(type(self.recipe).parse(before.recipe, str(self.run.record_file)).model_dump(mode="json"))
+        return identity.changes(old, fixed_settings(self.recipe.model_dump(mode="json")))
 
-    def initial_weights(self) -> tuple[Path, Path] | None:
-        """The files that --init names: the weights and their EMA."""
+    def _parent_changes(self, before: RunRecord) -> list[str]:
+        if self.init is None:
+            return []
+        by_name = identity.changes({"--init": before.init}, {"--init": self._init_name()})
+        if before.parent is None:
+            return by_name
+        try:
+            now = self._initial_files(self.init).parent
+        except InputError:  # they are gone, and a run that has begun needs nothing of them
+            return by_name
+        if now.digest == before.parent.digest:
+            return []
+        return [
+            f"--init: it started from the weights {before.parent.digest} of step {before.parent.step}, and {self.init} "
+            f"now means {now.digest} of step {now.step}; leave out --init to continue from the former"
+        ]
+
+    def initial_weights(self) -> InitialWeights | None:
+        """What a first start begins from. Raises InputError if that is missing, or does not suit the store."""
         if self.init is None:
             if self.recipe.train.needs_init:
                 raise InputError("this recipe is a second stage. Pass --init RUN, or set train.needs_init=false.")
             return None
-        source, choice = parse_reference(self.init)
-        if source.path.is_file() or not source.record["steps"]:
-            files = (weights_file(self.init),) * 2
+        initial = self._initial_files(self.init)
+        metadata = read_metadata(initial.model)
+        if metadata.recipe["method"] != self.recipe.method:
+            raise InputError(f"--init {self.init} is a {metadata.recipe['method']} model, not {self.recipe.method}")
+        metadata.data.check(self.store, self.allow_mismatch)
+        return initial
+
+    @staticmethod
+    def _initial_files(reference: str) -> InitialWeights:
+        source, choice = parse_reference(reference)
+        if source.path.is_file() or not source.record.steps:
+            model = ema = weights_file(reference)
+            if source.imported_ema.is_file():
+                ema = source.imported_ema
         else:
             step = source.resolve(choice or "last")
-            if choice is None and step < source.record["steps"]:
+            if choice is None and step < source.record.steps:
                 raise InputError(
-                    f"{source.path} has finished {step} of {source.record['steps']} steps. Let it finish, or write "
+                    f"{source.path} has finished {step} of {source.record.steps} steps. Let it finish, or write "
                     f"--init {source.path}:last."
                 )
-            files = (source.checkpoint(step) / "model.safetensors", source.averaged(step))
-        card.check_store(read_card(files[0])["data"], self.store, self.allow_mismatch)
-        return files[0], files[1]
+            model, ema = source.checkpoint(step) / "model.safetensors", source.averaged(step)
+        return InitialWeights(model, ema, identity.parent_of(model, choice))

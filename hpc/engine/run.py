@@ -2,17 +2,18 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from pydantic import Field
 
 from datastore import InputError
-from datastore.common.atomic_io import file_digest, read_json, value_digest
+from datastore.common.atomic_io import file_digest, read_json, value_digest, write_json
+from datastore.format.metadata import Record, StoreIdentity
+from hpc.engine.metadata import FORMAT_VERSION, Json, Versioned
 
-FORMAT_VERSION = 1
 _CHOICE = re.compile(r"(.+):(best|last|step-\d+)")
 
 
@@ -24,47 +25,115 @@ class State:
     #: Steps whose update was applied, and how many of the latest were not.
     updates: int = 0
     skips: int = 0
+    #: What an fp16 loss is multiplied by, to keep its gradients from vanishing.
     loss_scale: float = 65536.0
     #: The last step whose validation is complete.
     validated: int = 0
     best_step: int | None = None
     best_score: float | None = None
+    #: A digest of how `best_score` was measured. Scores that were measured differently cannot be compared.
+    criterion: str | None = None
     seconds: float = 0.0
 
 
+class Manifest(Versioned):
+    """A checkpoint's manifest.json."""
+
+    state: State
+    #: The digest of each file of tensors, and of the rest of the manifest.
+    files: dict[str, str]
+    digest: str
+
+
+class Parent(Record):
+    """The weights that a run started from."""
+
+    digest: str
+    #: What they are the result of, whatever their seed; see `hpc.engine.identity`.
+    experiment: str
+    step: int
+
+
+class RunRecord(Versioned):
+    """run.json: what the run was last started with."""
+
+    recipe: Json
+    #: The store's path and identity. Imported weights may have neither, and version 1's identity has other fields.
+    store: str | None
+    identity: StoreIdentity | Json | None = Field(None, union_mode="left_to_right")
+    #: What --init named, and what that was at the time. Version 1 has only the name.
+    init: str | None = None
+    parent: Parent | None = None
+    #: The run's length; 0 for imported weights.
+    steps: int
+
+
 class Run:
+    """The folder of one training run. It need not exist yet."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config, self.record_file = path / "config.yaml", path / "run.json"
-        self.metrics, self.validation = path / "metrics.jsonl", path / "validation.jsonl"
-        self.weights, self.evaluations = path / "weights.safetensors", path / "evaluations"
-        self.checkpoints, self.lock = path / "checkpoints", path / ".lock"
+        self.config = path / "config.yaml"
+        self.record_file = path / "run.json"
+        self.metrics = path / "metrics.jsonl"
+        self.validation = path / "validation.jsonl"
+        self.log = path / "train.log"
+        self.weights = path / "weights.safetensors"
+        #: Imported weights may come with an EMA, which only --init uses.
+        self.imported_ema = path / "ema.safetensors"
+        self.checkpoints = path / "checkpoints"
+        self.evaluations = path / "evaluations"
+        self.previews = path / "previews"
+        self.tensorboard = path / "tensorboard"
+        self.lock = path / ".lock"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
 
     @cached_property
-    def record(self) -> dict[str, Any]:
-        """The store, the recipe and the length that the run was last started with."""
+    def record(self) -> RunRecord:
+        """The contents of run.json. Raises InputError if the folder is not a run of Eddyline's."""
         if not self.record_file.is_file():
             raise InputError(f"{self.path} is not a run: it has no run.json")
-        return _current(read_json(self.record_file), self.path)
+        try:
+            return RunRecord.from_json(json.loads(self.record_file.read_bytes()), self.record_file)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.path} is not a run: its run.json is damaged, or is another tool's") from error
+
+    def exists(self) -> bool:
+        """Whether the folder is a run that this version of Eddyline can open."""
+        try:
+            return bool(self.record)
+        except InputError:
+            return False
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, newest first."""
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.checkpoints.glob("step-*"))
+        names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def checkpoint(self, step: int) -> Path:
+        """The folder of a step's checkpoint."""
         return self.checkpoints / f"step-{step}"
 
-    def manifest(self, step: int) -> dict[str, Any]:
-        return _current(read_json(self.checkpoint(step) / "manifest.json"), self.checkpoint(step))
+    def manifest(self, step: int) -> Manifest:
+        """Raises InputError if it cannot be read."""
+        path = self.checkpoint(step) / "manifest.json"
+        try:
+            return Manifest.from_json(read_json(path), path)
+        except (ValueError, FileNotFoundError) as error:
+            raise InputError(f"{path} is missing or damaged") from error
 
     def damage(self, step: int) -> str | None:
         """What is wrong with a checkpoint, if anything."""
         try:
-            manifest = read_json(self.checkpoint(step) / "manifest.json")
-            if manifest.pop("digest") != seal(manifest)["digest"]:
+            document = read_json(self.checkpoint(step) / "manifest.json")
+            if document.pop("digest") != value_digest(document):
                 return "its manifest does not match its checksum"
-            for name, digest in manifest["files"].items():
+            for name, digest in document["files"].items():
                 if file_digest(self.checkpoint(step) / name) != digest:
                     return f"{name} does not match its checksum"
         except FileNotFoundError as error:
@@ -75,7 +144,7 @@ class Run:
 
     def averaged(self, step: int) -> Path:
         """The file with a checkpoint's weights for use: the EMA, if the run keeps one."""
-        name = "ema.safetensors" if "ema.safetensors" in self.manifest(step)["files"] else "model.safetensors"
+        name = "ema.safetensors" if "ema.safetensors" in self.manifest(step).files else "model.safetensors"
         return self.checkpoint(step) / name
 
     def resolve(self, choice: str) -> int:
@@ -85,7 +154,7 @@ class Run:
             raise InputError(f"{self.path} has no checkpoint yet")
         step = int(choice.removeprefix("step-")) if choice.startswith("step-") else steps[0]
         if choice == "best":
-            step = self.manifest(step)["state"]["best_step"] or step
+            step = self.manifest(step).state.best_step or step
         if step not in steps:
             raise InputError(f"{self.path} has no checkpoint at step {step}; it has {', '.join(map(str, steps[::-1]))}")
         if problem := self.damage(step):
@@ -93,18 +162,14 @@ class Run:
         return step
 
 
-def seal(manifest: dict[str, Any]) -> dict[str, Any]:
-    return manifest | {"digest": value_digest(manifest)}
-
-
-def _current(document: dict[str, Any], path: Path) -> dict[str, Any]:
-    if document["eddyline_format"] > FORMAT_VERSION:
-        raise InputError(f"{path} has run format {document['eddyline_format']}, which needs a newer Eddyline.")
-    return document
+def write_manifest(folder: Path, state: State, files: dict[str, str]) -> None:
+    """Writes a checkpoint's manifest, with a digest of itself."""
+    document = {"eddyline_format": FORMAT_VERSION, "state": asdict(state), "files": files}
+    write_json(folder / "manifest.json", document | {"digest": value_digest(document)})
 
 
 def parse_reference(reference: str | Path) -> tuple[Run, str | None]:
-    """RUN, RUN:best, RUN:last or RUN:step-N."""
+    """The run and the choice of checkpoint in RUN, RUN:best, RUN:last or RUN:step-N."""
     match = None if Path(reference).exists() else _CHOICE.fullmatch(str(reference))
     return (Run(Path(match[1])), match[2]) if match else (Run(Path(reference)), None)
 
@@ -114,22 +179,20 @@ def weights_file(reference: str | Path) -> Path:
     run, choice = parse_reference(reference)
     if run.path.is_file():
         return run.path
-    if not run.record["steps"] or choice is None:  # an imported run has its weights and nothing else
+    if not run.record.steps or choice is None:  # an imported run has its weights and nothing else
         if not run.weights.exists():
             raise InputError(f"{run.path} has no weights yet: it has not reached its first checkpoint")
         return run.weights
     return run.averaged(run.resolve(choice))
 
 
-def read_card(path: Path) -> dict[str, Any]:
-    """What a weights file says of itself: its `recipe`, the `data` it was trained on, and its `step`."""
-    try:
-        with safe_open(path, "numpy") as file:
-            return _current(json.loads(file.metadata()["eddyline"]), path)
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} is damaged, or is not Eddyline's; `eddyline import` reads other checkpoints"
-        ) from error
+def run_holding(weights: Path) -> Run | None:
+    """The run folder that a weights file lies in, as its weights.safetensors or in one of its checkpoints."""
+    folder = weights.absolute().parent
+    if folder.parent.name == "checkpoints":
+        folder = folder.parent.parent
+    run = Run(folder)
+    return run if run.record_file.exists() else None
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

@@ -1,96 +1,101 @@
-"""From a request to a running loop: join the ranks, claim the folder, build and restore the model."""
+"""From a request to a running Trainer: join the ranks, claim the folder, and create or restore the model."""
 
 import copy
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from datastore.common import atomic_io
 from datastore.common.communicator import on_leader
+from datastore.common.locking import locked
 from datastore.common.progress import Progress
-from hpc.engine import batching, card, recovery
-from hpc.engine.backend import Backend, DataParallel, Objective
-from hpc.engine.checkpoints import Saver
+from hpc.engine import identity, memory, recovery, zero
+from hpc.engine.backend import Backend, DataParallel, LossModule
+from hpc.engine.checkpoints import Checkpointer
 from hpc.engine.devices import choose_dtype
-from hpc.engine.loop import Loop
+from hpc.engine.metadata import DataDescription, Json, WeightsMetadata, read_metadata
+from hpc.engine.method import Method
 from hpc.engine.metrics_logger import MetricsLogger
+from hpc.engine.model import Model
 from hpc.engine.placement import Placement
 from hpc.engine.prefetcher import Prefetcher
 from hpc.engine.process_group import ProcessGroup
 from hpc.engine.randomness import generator
-from hpc.engine.request import Request
-from hpc.engine.run import FORMAT_VERSION, State, read_card
-from hpc.engine.stepper import Stepper
+from hpc.engine.request import InitialWeights, Request
+from hpc.engine.run import RunRecord, State
 from hpc.engine.stop import Stop
-from hpc.engine.task import Cost, Setup, Task
-from hpc.engine.weights import load_strictly, read_weights
-from hpc.engine.zero import Zero
+from hpc.engine.summary import TrainingSummary
+from hpc.engine.task import FirstStart, Resources, Task
+from hpc.engine.trainer import Trainer
+from hpc.engine.weights import load_strictly, read_weights, tensors_of
 
-#: Shares of a node's memory, unless engine.cache_gb and engine.memory_gb say otherwise.
-_CACHE_SHARE, _COMPUTE_SHARE, _GPU_SHARE = 0.25, 0.65, 0.9
+#: A model that took longer than this to create is saved after one step, so that even a kill does not repeat the work.
+COSTLY_SECONDS = 10.0
 
 
-def train(request: Request, make_task: Callable[..., Task], placement: Placement, stop: Stop) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Beginning:
+    """Where a start begins: with new or --init weights, or from a checkpoint."""
+
+    model: Model
+    ema: Model
+    state: State
+    record: RunRecord
+    #: The weights file that the model comes from, if any.
+    origin: Path | None
+    resumed: bool = False
+    costly: bool = False
+
+
+def train(request: Request, method: Method[Any], placement: Placement, stop: Stop) -> TrainingSummary:
     """Trains to the end and returns a summary, or saves and raises Stopped. Every rank calls this."""
     recipe, run = request.recipe, request.run
     recipe.check_ranks(placement.size)
     with ExitStack() as stack:
-        ranks = stack.enter_context(ProcessGroup(placement, recipe.engine))
-        resuming = on_leader(ranks, lambda: _claim(request, stack))
-        task = make_task(recipe, request.store)
-        torch.manual_seed(int(generator(recipe.seed, "weights").integers(1 << 32)))
-        model = task.build().to(ranks.device)
-        ema = copy.deepcopy(model).requires_grad_(False) if recipe.train.ema else model
-        dtype = choose_dtype(recipe.engine.precision, ranks.device)
-        cost = task.cost(model, dtype.itemsize)
-        plan, cache = _plan(request, model, cost, ranks, placement)
-        notes = [*task.notes, plan.describe()]
-        state = State()
-        if not resuming:
-            seen = _initialise(request, task, model, ema, notes)
-        elif not request.dry_run:
-            state = on_leader(ranks, lambda: recovery.newest_intact(run, notes.append))
-            seen = _restore(request, state.step, model, ema)
-            notes.append(f"Resuming from step {state.step} of {request.total}.")
-        parameters = sum(p.numel() for p in model.parameters())
-        precision = str(dtype).removeprefix("torch.")
-        summary = {"run": str(run.path), "steps": request.total, "parameters": parameters, "precision": precision}
+        group = stack.enter_context(ProcessGroup(placement, recipe.engine))
+        resuming = on_leader(group, lambda: _claim(request, stack))
+        task = method.task(recipe, request.store)
+        dtype, budget = choose_dtype(recipe.engine.precision, group.device), memory.budget(recipe, group)
+        if resuming:
+            beginning = _resume(request, method, task, group)
+        else:
+            beginning = create(request, method, task, group, stop, budget)
+        footprint = prepare(task, beginning, group, dtype, budget)
+        summary = TrainingSummary(
+            run=str(run.path),
+            steps=request.total,
+            parameters=sum(parameter.numel() for parameter in beginning.model.parameters()),
+            precision=str(dtype).removeprefix("torch."),
+            device=group.device.type,
+            resumes_from=beginning.state.step if resuming else None,
+            **asdict(footprint.plan),
+        )
+        notes = [*task.notes, footprint.plan.describe()]
         if request.dry_run:
-            return summary | {"resumes_from": max(run.steps()) if resuming else None, "notes": notes, **asdict(plan)}
+            return summary.model_copy(update={"notes": notes})
 
-        on_leader(ranks, lambda: recovery.begin(request, state, notes.append))
-        progress = stack.enter_context(Progress("step", ranks.leader, run.path / "train.log"))
+        on_leader(group, lambda: recovery.begin(request, beginning.record, beginning.state, notes.append))
+        progress = stack.enter_context(Progress("step", group.leader, run.log))
         progress.say(
-            f"{recipe.method}: {parameters:,} parameters, {precision} on {ranks.device.type}, "
-            f"{ranks.threads} thread(s) per rank"
+            f"{recipe.method}: {summary.parameters:,} parameters, {summary.precision} on {summary.device}, "
+            f"{group.threads} thread(s) per rank"
         )
         for note in notes:
             progress.say(note)
-        task.prepare(model, Setup(ranks.device, plan.recompute, cache, ranks.threads))
-        objective = Objective(task, model, ranks.device, dtype)
-        sharded = recipe.engine.backend == "deepspeed"
-        backend: Backend = (
-            Zero(objective, recipe, ranks, plan) if sharded else DataParallel(objective, recipe.train, ranks)
-        )
-        if resuming:
-            backend.restore(read_weights(run.checkpoint(state.step) / "optimizer.safetensors"), state.updates)
-        feed = stack.enter_context(closing(Prefetcher(task, plan, ranks.rank, ranks.device, request.total)))
-        stepper = Stepper(recipe, model, ema, backend, feed, ranks, request.total)
-        loop = Loop(request, task, model, ema, dtype, backend, stepper, feed, ranks, stop, progress, state)
-        if ranks.leader:
-            data = card.describe(request.store) | task.facts
-            about = {"eddyline_format": FORMAT_VERSION, "recipe": recipe.model_dump(), "data": data}
-            about["seen"] = card.with_training_frames(seen, request.store, recipe.training_split())
-            loop.journal = stack.enter_context(
-                closing(MetricsLogger(request, state.step, cost.flops, ranks.device, progress))
-            )
-            loop.saver = stack.enter_context(closing(Saver(run, about, recipe.train.keep)))
-        loop.run()
-        return summary | {"seconds": round(state.seconds, 1), "best_step": state.best_step, "weights": str(run.weights)}
+        trainer = assemble(request, task, beginning, footprint, group=group, dtype=dtype, stop=stop, progress=progress)
+        stack.callback(trainer.prefetcher.close)
+        if group.leader:
+            logger = MetricsLogger(request, beginning.state.step, footprint.flops, group.device, progress)
+            trainer.logger = stack.enter_context(closing(logger))
+            trainer.checkpointer = stack.enter_context(closing(_checkpointer(request, beginning)))
+        trainer.run()
+        state = trainer.state
+        ending = {"seconds": round(state.seconds, 1), "best_step": state.best_step, "weights": str(run.weights)}
+        return summary.model_copy(update=ending)
 
 
 def _claim(request: Request, stack: ExitStack) -> bool:
@@ -102,45 +107,125 @@ def _claim(request: Request, stack: ExitStack) -> bool:
         created = not run.path.exists()
         run.path.mkdir(parents=True, exist_ok=True)
         stack.callback(lambda: run.path.rmdir() if created and not any(run.path.iterdir()) else None)
-        stack.enter_context(atomic_io.locked(run.lock, f"{run.path} is being trained by another process"))
+        stack.enter_context(locked(run.lock, f"{run.path} is being trained by another process"))
     return request.continues()
 
 
-def _plan(
-    request: Request, model: nn.Module, cost: Cost, ranks: ProcessGroup, placement: Placement
-) -> tuple[batching.Batching, int]:
-    """The batching, and this rank's share of the node's cache.
+def create(
+    request: Request, method: Method[Any], task: Task[Any, Any], group: ProcessGroup, stop: Stop, budget: float
+) -> Beginning:
+    """A first start. Rank 0 has the task create the model and fit it to the data, and the others copy that."""
+    recipe, began = request.recipe, time.monotonic()
+    initial = on_leader(group, request.initial_weights)
+    models: list[Model] = []
 
-    Both come from total memory, not free memory, so that the same machine always cuts a batch in the same way.
-    """
-    engine, node = request.recipe.engine, placement.node_memory()
-    cache = node * _CACHE_SHARE if engine.cache_gb is None else engine.cache_gb * batching.GIB
-    budget = node * _COMPUTE_SHARE / ranks.local_size
-    if ranks.device.type == "cuda":
-        budget = _GPU_SHARE * torch.cuda.get_device_properties(ranks.device).total_memory
-    budget = min(ranks.allgather(engine.memory_gb * batching.GIB if engine.memory_gb else budget))
-    return batching.plan(request.recipe, model, cost, ranks.size, ranks.device, budget), int(cache / ranks.local_size)
+    def on_rank_0(check_stop: Callable[[], None]) -> tuple[DataDescription, Json]:
+        parent = read_metadata(initial.model) if initial else None
+        parent_weights = read_weights(initial.model) if initial else None
+        torch.manual_seed(int(generator(recipe.seed, "weights").integers(1 << 32)))
+        with memory.weights_within(budget):
+            models.append(task.create(FirstStart(group.device, check_stop, parent, parent_weights)))
+        return models[0].data, _fitted(models[0])
 
-
-def _initialise(request: Request, task: Task, model: nn.Module, ema: nn.Module, notes: list[str]) -> dict[str, Any]:
-    """Applies --init, and returns the frames that its weights were trained on."""
-    files = request.initial_weights()
-    if files is None:
-        return {}
-    for target, file in ((ema, files[1]), (model, files[0])):
-        load_strictly(target, task.remap(read_weights(file)), f"--init {request.init}")
-    groups: dict[str, int] = {}
-    for name in model.state_dict():
-        group = ".".join(name.split(".")[:-1][:2]) or name
-        groups[group] = groups.get(group, 0) + 1
-    listed = ", ".join(f"{group} ({count})" for group, count in groups.items())
-    notes.append(f"Loaded all {sum(groups.values())} tensors, and their EMA, from {files[0]}: {listed}")
-    return read_card(files[0])["seen"]
+    data, fitted = group.while_leader(on_rank_0, stop.reason)
+    model = models[0] if group.leader else method.model(recipe, data, fitted)
+    group.broadcast(tensors_of(model).values())
+    ema = _average_of(model, request)
+    if initial:
+        _inherit(request, task, initial, model, ema)
+    record = request.record(initial.parent if initial else None)
+    costly = time.monotonic() - began > COSTLY_SECONDS
+    return Beginning(model, ema, State(), record, initial.model if initial else None, costly=costly)
 
 
-def _restore(request: Request, step: int, model: nn.Module, ema: nn.Module) -> dict[str, Any]:
-    file = request.run.checkpoint(step) / "model.safetensors"
-    load_strictly(model, read_weights(file), file)
+def _fitted(model: Model) -> Json:
+    return model.fitted.model_dump(mode="json") if model.fitted else {}
+
+
+def _average_of(model: Model, request: Request) -> Model:
+    return copy.deepcopy(model).requires_grad_(False) if request.recipe.train.ema else model
+
+
+def _inherit(request: Request, task: Task[Any, Any], initial: InitialWeights, model: Model, ema: Model) -> None:
     if ema is not model:
-        load_strictly(ema, read_weights(request.run.averaged(step)), file)
-    return read_card(file)["seen"]
+        load_strictly(ema, task.inherit(ema, read_weights(initial.ema)), f"--init {request.init}")
+    load_strictly(model, task.inherit(model, read_weights(initial.model)), f"--init {request.init}")
+    task.notes.append(f"Loaded all {len(tensors_of(model))} tensors, and their EMA, from {initial.model}.")
+
+
+def _resume(request: Request, method: Method[Any], task: Task[Any, Any], group: ProcessGroup) -> Beginning:
+    """A later start. The model comes whole from the newest intact checkpoint, and nothing is fitted."""
+    run = request.run
+    state = on_leader(group, lambda: recovery.newest_intact(run, task.notes.append, repair=not request.dry_run))
+    file = run.checkpoint(state.step) / "model.safetensors"
+    saved = read_metadata(file)
+    model = method.model(request.recipe, saved.data, saved.fitted)
+    ema = _average_of(model, request)
+    if ema is not model:
+        load_strictly(ema, read_weights(run.averaged(state.step)), file)
+    load_strictly(model, read_weights(file), file)
+    task.notes.append(f"Resuming from step {state.step} of {request.total}.")
+    record = request.record(run.record.parent).model_copy(update={"init": run.record.init})
+    return Beginning(model, ema, state, record, file, resumed=True)
+
+
+def prepare(
+    task: Task[Any, Any], beginning: Beginning, group: ProcessGroup, dtype: torch.dtype, budget: float
+) -> memory.Footprint:
+    """Moves the model to its device, and plans how a step fits there."""
+    if task.recipe.engine.backend == "deepspeed":
+        zero.check_real(beginning.model)
+    beginning.model.to(group.device)
+    beginning.ema.to(group.device)
+    task.prepare(beginning.model, Resources(group.device, memory.cache_bytes(task.recipe, group), group.threads))
+    return memory.fit(task, beginning.model, dtype, group, budget)
+
+
+def assemble(
+    request: Request,
+    task: Task[Any, Any],
+    beginning: Beginning,
+    footprint: memory.Footprint,
+    *,
+    group: ProcessGroup,
+    dtype: torch.dtype,
+    stop: Stop,
+    progress: Progress,
+) -> Trainer:
+    """A Trainer that can take steps, and as yet neither logs nor saves."""
+    recipe, state = request.recipe, beginning.state
+    loss = LossModule(task, beginning.model, group.device, dtype)
+    backend: Backend
+    if recipe.engine.backend == "deepspeed":
+        backend = zero.Zero(loss, recipe, group, footprint.plan)
+    else:
+        backend = DataParallel(loss, recipe.train, group, footprint.has_unused)
+    if beginning.resumed:
+        backend.restore(read_weights(request.run.checkpoint(state.step) / "optimizer.safetensors"), state.updates)
+    return Trainer(
+        request=request,
+        task=task,
+        model=beginning.model,
+        ema=beginning.ema,
+        dtype=dtype,
+        backend=backend,
+        prefetcher=Prefetcher(task, footprint.plan, group.rank, group.device, request.total),
+        group=group,
+        stop=stop,
+        state=state,
+        progress=progress,
+        save_at_once=beginning.costly,
+    )
+
+
+def _checkpointer(request: Request, beginning: Beginning) -> Checkpointer:
+    store = request.store
+    frames = identity.frames_after_training(beginning.origin, store, store.split(request.recipe.training_split()))
+    metadata = WeightsMetadata(
+        recipe=beginning.record.recipe,
+        data=beginning.model.data,
+        fitted=_fitted(beginning.model),
+        experiment=identity.experiment(beginning.record),
+        frames_known=frames.complete,
+    )
+    return Checkpointer(request.run, metadata, frames.digests, request.recipe.train.keep)

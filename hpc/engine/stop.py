@@ -11,6 +11,8 @@ _SAFETY_SECONDS = 3
 
 
 class Stop:
+    """Whether this process has been asked to save and stop."""
+
     def __init__(self, deadline: float | None = None) -> None:
         #: By when, in seconds since the epoch, the process must be gone.
         self.deadline = deadline
@@ -18,6 +20,7 @@ class Stop:
         self._since = 0.0
 
     def arm(self) -> "Stop":
+        """Makes the stop signals raise this flag instead of ending the process."""
         for number in SIGNALS:
             signal.signal(number, self._handle)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # our launchers start children with these held back

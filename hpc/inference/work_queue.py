@@ -3,24 +3,27 @@
 Interrupted work therefore continues, and any number of ranks or array tasks can share it without talking.
 """
 
-import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from datastore.common.atomic_io import replacing
+from datastore.common.atomic_io import remove_partial, replacing
 from datastore.common.errors import Stopped
 from datastore.common.progress import Progress
 from hpc.engine.stop import Stop
 
 
 class WorkQueue:
+    """Items whose files lie in `folder`. `costs` are their times in any unit, if those differ."""
+
     def __init__(self, folder: Path, names: Sequence[str], suffix: str, costs: Sequence[float] | None = None) -> None:
         self.folder, self.files = folder, [folder / f"{name}{suffix}" for name in names]
         self._costs = costs or [1] * len(names)
 
     def missing(self) -> list[int]:
+        """The items that are not done."""
         return [item for item, file in enumerate(self.files) if not file.exists()]
 
     def share(self, part: int, parts: int) -> list[int]:
@@ -29,7 +32,8 @@ class WorkQueue:
         for item in sorted(range(len(self.files)), key=lambda item: -self._costs[item]):
             lightest = loads.index(min(loads))
             loads[lightest] += self._costs[item]
-            mine += [item] * (lightest == part)
+            if lightest == part:
+                mine.append(item)
         return mine
 
     def run(
@@ -52,4 +56,9 @@ class WorkQueue:
             progress.update(done + 1, len(mine))
 
     def clear(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Deletes the items' files, and the folder if nothing else is in it."""
+        for file in self.files:
+            file.unlink(missing_ok=True)
+        with suppress(OSError):
+            remove_partial(self.folder)
+            self.folder.rmdir()

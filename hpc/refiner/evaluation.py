@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from datastore import InputError, Store
-from hpc.engine.evaluator import Evaluator, Record, Row
+from hpc.engine.evaluator import Evaluator, Row, Sums
 from hpc.engine.randomness import generator
 from hpc.refiner.config import Config
 
@@ -31,7 +31,7 @@ class Rollouts(Evaluator):
         self.names = [f"frame-{start}" for start in self._starts]
         self.frames = [range(start + network.history, start + length) for start in self._starts]
 
-    def score(self, model: Any, item: int) -> Record:
+    def score(self, model: Any, item: int) -> Sums:
         """Holds one round at a time, however many there are."""
         from hpc.refiner import metrics
 
@@ -56,7 +56,7 @@ class Rollouts(Evaluator):
             rounds.append(record)
         return {"rounds": rounds}
 
-    def summarise(self, records: list[Record]) -> tuple[list[Row], dict[str, Any]]:
+    def summarise(self, records: list[Sums]) -> tuple[list[Row], dict[str, Any]]:
         rows: list[Row] = []
         curves: dict[str, list[dict[str, Any]]] = {}
         for index in range(self._rounds):
@@ -69,7 +69,7 @@ class Rollouts(Evaluator):
             }
             for name in sorted(means, key=lambda name: name == "truth"):
                 values = self._values(means[name], means["truth"])
-                rows.append({"labels": {"round": index + 1, "forecast": name}, "values": values})
+                rows.append(Row(labels={"round": index + 1, "forecast": name}, values=values))
                 curves.setdefault(name, []).append({key: value.tolist() for key, value in means[name].items()})
         slices = {name: [s for r in records[0]["rounds"] for s in r["slices"][name]] for name in ("truth", "model")}
         return rows, {"curves": curves, "slices": slices, "channels": self._store.channels}

@@ -7,16 +7,17 @@ import numpy as np
 from matplotlib.animation import FuncAnimation
 from matplotlib.figure import Figure
 
+from hpc.engine.evaluator import Row
+
 _COLOURS = {"model": "C0", "persistence": "C1", "solver": "C2", "truth": "black"}
 _ANIMATED_FROM = 20
 
 
-def figures(result: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def figures(rows: list[Row], details: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """(caption, figure or animation) pairs."""
-    details = result["details"]
     curves, channel = details["curves"], details["channels"][0]
     truth, model = (np.array(details["slices"][name], float) for name in ("truth", "model"))
-    yield "Error per round, and by wavenumber in the last frame of round 1", _errors(result["rows"], curves)
+    yield "Error per round, and by wavenumber in the last frame of round 1", _errors(rows, curves)
     yield f"{channel} on the middle plane of the first held-out run", _slices(truth, model, len(curves["truth"]))
     yield "Energy spectra in the last frame of a round", _spectra(curves)
     if "energy" in curves["truth"][0]:
@@ -29,11 +30,11 @@ def _shown_rounds(rounds: int) -> list[int]:
     return sorted({0, rounds // 2, rounds - 1})
 
 
-def _errors(rows: list[dict[str, Any]], curves: dict[str, Any]) -> Figure:
+def _errors(rows: list[Row], curves: dict[str, Any]) -> Figure:
     figure = Figure((11, 3.2), layout="constrained")
     left, middle, right = figure.subplots(1, 3)
     for name in (name for name in curves if name != "truth"):
-        values = [row["values"] for row in rows if row["labels"]["forecast"] == name]
+        values = [row.values for row in rows if row.labels["forecast"] == name]
         for axes, key in ((left, "rmse"), (middle, "ssim")):
             axes.plot(
                 range(1, len(values) + 1),

@@ -38,6 +38,9 @@ class Forecast:
         layout.parameters = {"start": self._past.stop, "settings": self.recipe.evaluate.model_dump()}
         return layout
 
+    def constants(self) -> None:
+        return None
+
     def frames(self, model: Any) -> Iterator[np.ndarray]:
         model.bind(self.store)
         history = model.tensor(self.store.read(self._past.start, self._past.stop, self.recipe.region(self.store)))

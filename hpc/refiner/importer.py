@@ -10,6 +10,7 @@ import torch
 from datastore import InputError, Store
 from datastore.common.atomic_io import read_json
 from datastore.convert.readers.snapshots import load_torch
+from hpc.engine.metadata import DataDescription
 from hpc.engine.method import Imported
 
 _CHANNELS = ["u", "v", "w", "p"]
@@ -82,7 +83,7 @@ def read(checkpoint: Any, store: Store | None, stats: Path | None) -> Imported |
     }
     mean, std = _statistics(stats) if stats else store.statistics()  # type: ignore[union-attr]
     weights |= {name: torch.from_numpy(values).view(-1, 1, 1, 1) for name, values in (("mean", mean), ("std", std))}
-    unknown = {"spacing": None, "dt": None, "periodic": [False] * 3, "space": [128] * 3, "transposition": None}
-    data = {"kind": "cubes", "channels": _CHANNELS, **unknown}
+    unknown = DataDescription(kind="cubes", channels=_CHANNELS, periodic=[False] * 3, space=[128] * 3)
+    data = DataDescription.of(store) if store else unknown
     note = f"K = {refine['levels']} ({refine['schedule']}), N = {refine['substeps']} Euler steps per level."
-    return Imported({"model": network, "refine": refine}, data, {"file_axes": True}, weights, [note])
+    return Imported({"model": network, "refine": refine}, data, weights, fitted={"file_axes": True}, notes=[note])

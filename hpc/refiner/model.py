@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from datastore import InputError, Store
-from hpc.engine.model import Model
+from datastore.format.metadata import Record
+from hpc.engine.metadata import DataDescription
+from hpc.engine.model import StandardisedModel
 from hpc.engine.randomness import generator
 from hpc.nets.unet import UNet
 from hpc.refiner.config import Config
@@ -30,20 +32,28 @@ class Context(NamedTuple):
     base: Tensor | None
 
 
-class Refiner(Model):
+class Fitted(Record):
+    prior: bool = False
+    spectrum: list[list[float]] | None = None
+    file_axes: bool = False
+
+
+class Refiner(StandardisedModel):
+    fitted: Fitted
     scale: Tensor
     lag_scale: Tensor
     closure: Tensor
 
-    def __init__(self, recipe: Config, data: dict[str, Any]) -> None:
+    def __init__(self, recipe: Config, data: DataDescription, fitted: Fitted) -> None:
         super().__init__(data)
+        self.fitted = fitted
         self.recipe, self.sigmas = recipe, recipe.refine.sigmas()
-        network, channels = recipe.model, data["channels"]
-        self.history, self.horizon, self.has_prior = network.history, network.horizon, data.get("prior", False)
+        network, channels = recipe.model, data.channels
+        self.history, self.horizon, self.has_prior = network.history, network.horizon, fitted.prior
         self.velocity = [channels.index(name) for name in "uvw"] if {"u", "v", "w"} <= set(channels) else []
-        self.periodic, self.spacing = list(data["periodic"]), data["spacing"] or [1.0] * 3
+        self.periodic, self.spacing = list(data.periodic), data.spacing or [1.0] * 3
         #: Imported weights expect the axes of their .npy files; this is how the store has reordered those.
-        self.transposition = data["transposition"] if data.get("file_axes") else None
+        self.transposition = data.transposition if fitted.file_axes else None
         frames = network.horizon * (1 + self.has_prior) + network.history
         self.net = UNet(
             3,
@@ -60,9 +70,9 @@ class Refiner(Model):
             self.register_buffer("closure", torch.zeros(1 + SHELLS))
 
     def bind(self, store: Store) -> None:
-        self.data = self.data | {"space": [cut.stop for cut in self.recipe.region(store)]}
+        self.data = self.data.model_copy(update={"space": [cut.stop for cut in self.recipe.region(store)]})
         self.periodic, self.spacing = store.periodic, store.spacing
-        if self.data.get("file_axes"):
+        if self.fitted.file_axes:
             self.transposition = store.attrs["transposition"]
 
     def solvers(self, count: int) -> list[Solver]:
@@ -70,7 +80,7 @@ class Refiner(Model):
         if not self.has_prior:
             return []
         viscosity, *upkeep = self.closure.tolist()
-        return [Solver(self.spacing, self.data["dt"], Closure(viscosity, tuple(upkeep))) for _ in range(count)]
+        return [Solver(self.spacing, self.data.dt or 1, Closure(viscosity, tuple(upkeep))) for _ in range(count)]
 
     def solved(self, last: Tensor, solvers: Sequence[Solver] = ()) -> Tensor:
         """The solver's forecast from standardised frames (batch, channel, z, y, x). Other scalars than p persist."""
@@ -79,8 +89,8 @@ class Refiner(Model):
         for frame, target, solver in zip(frames, result, solvers or self.solvers(len(last)), strict=True):
             fields = solver.forecast(frame[self.velocity], self.horizon)
             target[:, self.velocity] = fields[:, :3]
-            if "p" in self.data["channels"]:
-                pressure = self.data["channels"].index("p")
+            if "p" in self.data.channels:
+                pressure = self.data.channels.index("p")
                 target[:, pressure] = fields[:, 3] + frame[pressure].mean()
         return self.standardise(result)
 
@@ -113,7 +123,7 @@ class Refiner(Model):
         refine = self.recipe.refine
         if refine.noise == "white" and not refine.divergence_free:
             return white
-        fitted = white.new_tensor(self.data["spectrum"]) if "spectrum" in self.data else None
+        fitted = white.new_tensor(self.fitted.spectrum) if self.fitted.spectrum else None
         return colour(white, refine, box_of(white.shape[-3:], tuple(self.spacing), white.device), fitted, self.velocity)
 
     def base_forecast(self, context: Context, periodic: Sequence[bool]) -> Tensor:
@@ -173,9 +183,7 @@ class Refiner(Model):
     def rollout(self, history: Tensor, random: np.random.Generator, periodic: Sequence[bool] | None = None) -> Any:
         """Yields round after round without end, each fed back to the next, in physical units."""
         if periodic is None:
-            periodic = [
-                w and n == m for w, n, m in zip(self.periodic, history.shape[3:], self.data["space"], strict=True)
-            ]
+            periodic = [w and n == m for w, n, m in zip(self.periodic, history.shape[3:], self.data.space, strict=True)]
         if self.has_prior and not all(periodic):
             raise InputError("this model corrects a spectral solver, so it needs a whole periodic box")
         frames, solvers = self.standardise(history[:, -self.history :]), self.solvers(len(history))

@@ -10,12 +10,12 @@ from datastore import Store
 from datastore.loading.cache import Loader
 from datastore.physics.navier_stokes import SOLVER_BYTES_PER_POINT
 from datastore.physics.spectral import energy_spectrum
-from hpc.engine import card
+from hpc.engine.metadata import DataDescription
 from hpc.engine.randomness import generator, shuffled
-from hpc.engine.task import Batch, Cost, Setup, Task
+from hpc.engine.task import Batch, Cost, FirstStart, Resources, Task
 from hpc.nets.blocks import Norm
 from hpc.refiner.config import Config
-from hpc.refiner.model import Context, Refiner
+from hpc.refiner.model import Context, Fitted, Refiner
 from hpc.refiner.prior import FINER, fit_closure
 from hpc.refiner.symmetry import Symmetries
 
@@ -27,11 +27,12 @@ def _spread(values: np.ndarray, most: int) -> list[int]:
     return values[np.unique(np.linspace(0, len(values) - 1, min(most, len(values))).round().astype(int))].tolist()
 
 
-class RefinerTask(Task):
+class RefinerTask(Task[Config, Refiner]):
+    recomputations = ("none", "norms", "blocks")
     best: str | None = "mse"
 
     def __init__(self, recipe: Config, store: Store) -> None:
-        self.recipe, self.store, self.notes = recipe, store, list[str]()
+        super().__init__(recipe, store)
         self.region = recipe.region(store)
         self.space = [cut.stop for cut in self.region]
         self.crop = [min(n, recipe.data.crop or n) for n in self.space]
@@ -47,7 +48,6 @@ class RefinerTask(Task):
                 "The val split holds no whole window, so there is no validation and the last weights are kept."
             )
         self._velocity = [store.channels.index(name) for name in "uvw" if name in store.channels]
-        self.facts: dict[str, Any] = {"space": self.space, "prior": recipe.model.prior and self._prior_applies()}
         self.symmetries = None
         if recipe.data.augment and len(self._velocity) < 3:
             self.notes.append("Augmentation is off: a symmetry needs u, v and w together.")
@@ -59,12 +59,16 @@ class RefinerTask(Task):
         if recipe.model.periodic and not all(self.periodic):
             names = ", ".join(name for name, wraps in zip("zyx", self.periodic, strict=True) if not wraps)
             self.notes.append(f"Periodic padding is off along {names}, where the training cubes do not wrap.")
+
+    def _spectrum(self) -> list[list[float]] | None:
+        recipe, store = self.recipe, self.store
         if recipe.refine.noise == "data" or (recipe.refine.noise == "power" and recipe.refine.beta is None):
             frames = [
                 self._frames(start, 1)[0, self._velocity or slice(None)] for start in self._fitting(_FITTING_WINDOWS)
             ]
             spectra = [torch.stack(energy_spectrum(frame, store.spacing, store.periodic)) for frame in frames]
-            self.facts["spectrum"] = torch.stack(spectra).mean(0).tolist()
+            return torch.stack(spectra).mean(0).tolist()
+        return None
 
     def _fitting(self, most: int) -> list[int]:
         return _spread(self.starts, most)
@@ -72,14 +76,13 @@ class RefinerTask(Task):
     def _frames(self, start: int, count: int) -> Tensor:
         return torch.from_numpy(self.store.read(start, start + count, self.region))
 
-    def _prior_applies(self) -> bool:
+    def _prior_applies(self, device: torch.device) -> bool:
         store, network = self.store, self.recipe.model
         if len(self._velocity) < 3 or not all(store.periodic) or store.dt is None or min(self.space) < 8:
             self.notes.append("The solver prior is off: it needs u, v and w in a box that is periodic on every axis.")
             return False
         starts = [start + network.history - 1 for start in self._fitting(4)[1:3] or self._fitting(1)]
         windows = [self._frames(start, network.horizon + 1)[:, self._velocity] for start in starts]
-        device = "cuda" if torch.cuda.is_initialized() else "cpu"
         self._closure, error = fit_closure([window.to(device) for window in windows], store.spacing, store.dt)
         if error < 1:
             self.notes.append(
@@ -92,8 +95,9 @@ class RefinerTask(Task):
             )
         return error < 1
 
-    def build(self) -> Refiner:
-        model = Refiner(self.recipe, card.describe(self.store) | self.facts)
+    def create(self, start: FirstStart) -> Refiner:
+        fitted = Fitted(prior=self.recipe.model.prior and self._prior_applies(start.device), spectrum=self._spectrum())
+        model = Refiner(self.recipe, DataDescription.of(self.store).model_copy(update={"space": self.space}), fitted)
         statistics = self.store.statistics()
         model.set_statistics(*(self.symmetries.shared_statistics(*statistics) if self.symmetries else statistics))
         if model.has_prior:
@@ -116,7 +120,7 @@ class RefinerTask(Task):
                 mean[:, self._velocity] = mean[:, self._velocity].mean(1, keepdim=True)
             buffer.copy_(mean.sqrt().clamp_min(1e-4).view_as(buffer))
 
-    def cost(self, model: Refiner, itemsize: int) -> Cost:
+    def estimate(self, model: Refiner, itemsize: int) -> Cost:
         flops, values = model.net.cost(self.crop)
         # Windows ahead in the feed, their noise, and the float32 copies on the way in and out.
         frames = 4 * self.recipe.window(self.recipe.data.rounds) + 6 * model.horizon
@@ -124,14 +128,18 @@ class RefinerTask(Task):
         fields += model.has_prior * SOLVER_BYTES_PER_POINT * FINER**3 * int(np.prod(self.space))
         return Cost(3 * flops, {kind: count * itemsize + fields for kind, count in values.items()})
 
-    def prepare(self, model: Refiner, setup: Setup) -> None:
-        model.net.recompute = setup.recompute  # type: ignore[assignment]
+    def set_recomputation(self, model: Refiner, kind: str) -> None:
+        model.net.recompute = kind  # type: ignore[assignment]
+
+    def prepare(self, model: Refiner, resources: Resources) -> None:
         for module in model.modules():
             if self.recipe.engine.compile and isinstance(module, Norm):
                 module.fuse()
-        self._room = setup.cache_bytes // 2 if model.has_prior else 0
+        self._room = resources.cache_bytes // 2 if model.has_prior else 0
         self._solutions: dict[int, Tensor] = {}
-        self._loader = Loader(self.store, "train", setup.cache_bytes - self._room, model.statistics(), setup.threads)
+        self._loader = Loader(
+            self.store, "train", resources.cache_bytes - self._room, model.statistics(), resources.threads
+        )
 
     def batch(self, step: int, slots: range) -> Batch:
         recipe = self.recipe

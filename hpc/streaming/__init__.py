@@ -1,18 +1,61 @@
 """Streaming forecasts of measured flow, after Track 2 of the NeurIPS 2026 RealPDE competition."""
 
-from hpc.engine.method import Method
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from datastore import Store
+from hpc.engine.evaluator import Details, Evaluator, Row
+from hpc.engine.metadata import DataDescription, Json
+from hpc.engine.method import BlockSampler as BlockSampler
+from hpc.engine.method import FrameForecast as FrameForecast
+from hpc.engine.method import Imported, Method
 from hpc.streaming.config import Config
 
-METHOD = Method(
-    "streaming",
-    Config,
-    {
-        "model": "hpc.streaming.model:Forecaster",
-        "task": "hpc.streaming.task:StreamingTask",
-        "evaluation": "hpc.streaming.replay:Replay",
-        "figures": "hpc.streaming.figures:figures",
-        "importer": "hpc.streaming.importer:read",
-        "exporter": "hpc.streaming.exporter:export",
-        "scorer": "hpc.streaming.scores:score_files",
-    },
-)
+if TYPE_CHECKING:
+    from hpc.engine.model import Model
+    from hpc.engine.task import Task
+
+
+class StreamingMethod(Method[Config]):
+    """The method's entry. Each part is imported when it is first asked for, since most need torch."""
+
+    recipe = Config
+
+    def task(self, recipe: Config, store: Store) -> "Task[Config, Any]":
+        from hpc.streaming.task import StreamingTask
+
+        return StreamingTask(recipe, store)
+
+    def model(self, recipe: Config, data: DataDescription, fitted: Json) -> "Model":
+        from hpc.streaming.model import Forecaster
+
+        return Forecaster(recipe, data)
+
+    def evaluator(self, recipe: Config, store: Store, split: str) -> Evaluator:
+        from hpc.streaming.replay import Replay
+
+        return Replay(recipe, store, split)
+
+    def figures(self, rows: list[Row], details: Details) -> Iterator[tuple[str, Any]]:
+        from hpc.streaming.figures import figures
+
+        return figures(rows, details)
+
+    def import_checkpoint(self, checkpoint: Any, store: Store | None, stats: Path | None) -> Imported | None:
+        from hpc.streaming.importer import read
+
+        return read(checkpoint, store, stats)
+
+    def export(self, recipe: Config, model: Any, folder: Path) -> Json:
+        from hpc.streaming.exporter import export
+
+        return export(recipe, model, folder)
+
+    def score_files(self, predictions: Path, targets: Path, settings: Json) -> Json:
+        from hpc.streaming.scores import score_files
+
+        return score_files(predictions, targets, dict(settings))
+
+
+METHOD = StreamingMethod()

@@ -9,6 +9,7 @@ import numpy as np
 
 from datastore import InputError
 from datastore.common.atomic_io import replacing
+from hpc.streaming.config import Config
 
 MODULES = [
     *(f"nets/{name}.py" for name in ("winograd", "blocks", "unet", "fno")),
@@ -29,13 +30,12 @@ def get_ttt_model(submission_dir, device):
 '''
 
 
-def export(trained: Any, folder: Path) -> dict[str, Any]:
-    recipe = trained.recipe
+def export(recipe: Config, model: Any, folder: Path) -> dict[str, Any]:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Choose a new folder.")
     if recipe.model.window != 20:
         raise InputError(f"the competition's windows have 20 frames, and this model's have {recipe.model.window}")
-    weights = {name: tensor.numpy() for name, tensor in trained.model("cpu", "fp32").state_dict().items()}
+    weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     halved = sum(values.nbytes for values in weights.values()) > 0.99 * _LIMIT
     if halved:
         weights |= {name: values.astype(np.float16) for name, values in weights.items() if name.endswith("spectral")}

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from hpc.engine.evaluator import Row
+
 
 def _by_window(trajectories: dict[str, Any], name: str, top: str, bottom: str) -> list[float]:
     """The ratio of two sums over all trajectories, at each window since their starts."""
@@ -14,8 +16,7 @@ def _by_window(trajectories: dict[str, Any], name: str, top: str, bottom: str) -
     return [sum(w[top] for w in column) / max(sum(w[bottom] for w in column), 1) for column in columns]
 
 
-def figures(result: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    details = result["details"]
+def figures(rows: list[Row], details: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     trajectories, figure = details["trajectories"], Figure((11, 3), layout="constrained")
     panels = {
         "relative L2 error": ("e1", "windows"),
@@ -23,9 +24,9 @@ def figures(result: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         "coverage": ("covered", "elements"),
     }
     for axes, (title, keys) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        for row in result["rows"]:
-            series = _by_window(trajectories, row["labels"]["forecast"], *keys)
-            axes.plot(range(1, len(series) + 1), series, ".-", label=row["labels"]["forecast"])
+        for row in rows:
+            series = _by_window(trajectories, str(row.labels["forecast"]), *keys)
+            axes.plot(range(1, len(series) + 1), series, ".-", label=row.labels["forecast"])
         axes.set(title=title, xlabel="window", ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
     figure.axes[0].legend()

@@ -8,6 +8,7 @@ import torch
 
 from datastore import InputError, Store
 from datastore.convert.readers.snapshots import load_torch
+from hpc.engine.metadata import DataDescription
 from hpc.engine.method import Imported
 from hpc.streaming.harness import ORGANISERS
 
@@ -70,6 +71,7 @@ def read(checkpoint: Any, store: Store | None, stats: Path | None) -> Imported |
     network["heads"] = 1 + ("fc_fluct.weight" in state)
     stride = 1 if store and store.space == (32, 64) else 2
     sections = {"model": network, "data": {"stride": stride, "grid": [32, 64]}, "evaluate": {"adapter": "e033"}}
-    facts = {"channels": ["u", "v"], "by_name": True}
+    data = DataDescription.of(store) if store else DataDescription(kind="runs", channels=[])
+    data = data.model_copy(update={"channels": ["u", "v"], "by_name": True})
     note = f"An FNO of {network}, with {'the statistics in ' + str(stats) if stats else 'the organisers’ statistics'}."
-    return Imported(sections, {"kind": "runs", "spacing": None, "dt": None}, facts, weights, [note])
+    return Imported(sections, data, weights, notes=[note])

@@ -7,7 +7,7 @@ import numpy as np
 
 from datastore import InputError, Store
 from datastore.format.splits import matching
-from hpc.engine.evaluator import Evaluator, Record, Row
+from hpc.engine.evaluator import Evaluator, Row, Sums
 from hpc.streaming import scores
 from hpc.streaming.config import Config
 
@@ -19,6 +19,8 @@ _BASELINES = {
 
 class Replay(Evaluator):
     """Each item is one trajectory, or the stretch of it that lies in the split."""
+
+    timed = True
 
     def __init__(self, recipe: Config, store: Store, split: str) -> None:
         self._recipe, self._store, self._stream = recipe, store, None
@@ -43,7 +45,7 @@ class Replay(Evaluator):
         self.frames = [span[length:] for _, span in self._spans]
         self.costs = [len(span) for _, span in self._spans]
 
-    def score(self, model: Any, item: int) -> Record:
+    def score(self, model: Any, item: int) -> Sums:
         import torch
 
         from hpc.streaming.live import is_sound
@@ -79,7 +81,7 @@ class Replay(Evaluator):
         record = {"sums": sums, "bad_inputs": stream.bad_windows, "blank_targets": blank}
         return record | ({"maps": np.char.mod("%.4g", np.mean(maps, 0)).astype(float).tolist()} if maps else {})
 
-    def summarise(self, records: list[Record]) -> tuple[list[Row], dict[str, Any]]:
+    def summarise(self, records: list[Sums]) -> tuple[list[Row], dict[str, Any]]:
         if not any(record["sums"]["model"] for record in records):
             raise InputError(f"every target window chosen from {self._store.path} is blank or constant")
         rows: list[Row] = []
@@ -87,7 +89,7 @@ class Replay(Evaluator):
             values = scores.from_sums([window for record in records for window in record["sums"][name]])
             if name == "model":
                 values |= {key: sum(record[key] for record in records) for key in ("bad_inputs", "blank_targets")}
-            rows.append({"labels": {"forecast": name}, "values": {**values}})
+            rows.append(Row(labels={"forecast": name}, values={**values}))
         each = {
             title: record["sums"]
             for (title, _), record in zip(self._spans, records, strict=True)

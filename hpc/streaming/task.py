@@ -8,9 +8,9 @@ from torch import Tensor
 
 from datastore import Store
 from datastore.loading.cache import Loader
-from hpc.engine import card
+from hpc.engine.metadata import DataDescription
 from hpc.engine.randomness import generator
-from hpc.engine.task import Batch, Cost, Setup, Task, Weights
+from hpc.engine.task import Batch, Cost, FirstStart, Resources, Task, Weights
 from hpc.streaming.config import Config
 from hpc.streaming.model import Forecaster
 from hpc.streaming.predictor import mean_and_variance, measured, moments, variance
@@ -27,10 +27,10 @@ def _relative(a: Tensor, b: Tensor) -> Tensor:
     return (a - b).square().flatten(1).sum(1) * (size > 0) / size.clamp_min(1e-30)
 
 
-class StreamingTask(Task):
+class StreamingTask(Task[Config, Forecaster]):
     def __init__(self, recipe: Config, store: Store) -> None:
-        self.recipe, self.store, self._split = recipe, store, recipe.training_split()
-        self.facts: dict[str, Any] = {"channels": ["u", "v"], "by_name": True}
+        super().__init__(recipe, store)
+        self._split = recipe.training_split()
         self._runs = recipe.starts(store, self._split, recipe.data.start_every)
         short = len(store.split(self._split)) - len(self._runs)
         self.notes = [f"{short} training run(s) are shorter than two windows, and are not used."] * bool(short)
@@ -39,30 +39,32 @@ class StreamingTask(Task):
         self._held_out = windows[:: max(1, -(-len(windows) // _VALIDATION_WINDOWS))]
         self.validations = len(self._held_out)
 
-    def build(self) -> Forecaster:
+    def create(self, start: FirstStart) -> Forecaster:
         model, chosen = (
-            Forecaster(self.recipe, card.describe(self.store) | self.facts),
+            Forecaster(
+                self.recipe, DataDescription.of(self.store).model_copy(update={"channels": ["u", "v"], "by_name": True})
+            ),
             list(map(self.store.channels.index, "uv")),
         )
         model.statistics.copy_(torch.from_numpy(np.stack(self.store.statistics() * 2)[:, chosen]))
         return model
 
-    def remap(self, weights: Weights) -> Weights:
+    def inherit(self, model: Forecaster, parent: Weights) -> Weights:
         """One head becomes two equal ones, which is the same function."""
         if self.recipe.model.heads == 1:
-            return weights
+            return parent
         return {
-            name.replace("heads.0", "heads.1"): tensor for name, tensor in weights.items() if "heads.0" in name
-        } | weights
+            name.replace("heads.0", "heads.1"): tensor for name, tensor in parent.items() if "heads.0" in name
+        } | parent
 
-    def cost(self, model: Forecaster, itemsize: int) -> Cost:
+    def estimate(self, model: Forecaster, itemsize: int) -> Cost:
         network, grid = self.recipe.model, self.recipe.grid(self.store)
         flops, values = model.net.cost([network.window, *grid] if network.kind == "fno" else grid)
         windows = 30 * 8 * network.window * grid[0] * grid[1]
         return Cost(3 * flops, {"none": values["none"] * itemsize + windows})
 
-    def prepare(self, model: Forecaster, setup: Setup) -> None:
-        self._loader = Loader(self.store, self._split, setup.cache_bytes)
+    def prepare(self, model: Forecaster, resources: Resources) -> None:
+        self._loader = Loader(self.store, self._split, resources.cache_bytes)
 
     def _sample(self, read: Any, first: int, start: int, earlier: int) -> Batch:
         """An input window with its target, and the moments of up to `earlier` more windows before it."""

@@ -7,21 +7,22 @@ import numpy as np
 
 from datastore import InputError
 from datastore.convert.source import Layout
+from hpc.engine.metadata import DataDescription
 from hpc.vtvfm.config import Config
 
 _BLOCK_VALUES = 200_000
 
 
-def state_shape(data: dict[str, Any]) -> tuple[int, ...]:
-    return (sum(role != "tangent" for role in data["roles"]), *data["space"])
+def state_shape(data: DataDescription) -> tuple[int, ...]:
+    return (sum(role != "tangent" for role in data.roles), *data.space)
 
 
-def block_size(data: dict[str, Any]) -> int:
-    return 2000 if data["kind"] == "points" else max(1, min(64, _BLOCK_VALUES // math.prod(state_shape(data))))
+def block_size(data: DataDescription) -> int:
+    return 2000 if data.kind == "points" else max(1, min(64, _BLOCK_VALUES // math.prod(state_shape(data))))
 
 
 class Drawer:
-    def __init__(self, recipe: Config, data: dict[str, Any], count: int, sampler: str | None = None) -> None:
+    def __init__(self, recipe: Config, data: DataDescription, count: int, sampler: str | None = None) -> None:
         self._recipe, self._data, self._count, self._size = recipe, data, count, block_size(data)
         self._sampler, label = sampler or recipe.evaluate.sampler, recipe.evaluate.label
         self.blocks = -(-count // self._size)
@@ -29,26 +30,24 @@ class Drawer:
         self.calls: list[int] = []
         if self._sampler == "all" or count < 1:
             raise InputError("sampling takes one sampler and at least one sample; sampler=all is for `evaluate`")
-        if label is not None and not (recipe.model.conditional and label < len(data["classes"])):
+        if label is not None and not (recipe.model.conditional and label < len(data.classes or ())):
             raise InputError(
-                f"label={label}: the model has {len(data['classes']) if recipe.model.conditional else 'no'} classes"
+                f"label={label}: the model has {len(data.classes or ()) if recipe.model.conditional else 'no'} classes"
             )
 
     def _labels(self, start: int, stop: int) -> np.ndarray | None:
         if not self._recipe.model.conditional:
             return None
         label = self._recipe.evaluate.label
-        return np.arange(start, stop) % len(self._data["classes"]) if label is None else np.full(stop - start, label)
+        return np.arange(start, stop) % len(self._data.classes or ()) if label is None else np.full(stop - start, label)
 
     def layout(self) -> Layout:
         data, (channels, *space), settings = self._data, state_shape(self._data), self._recipe.evaluate
-        layout = Layout(
-            "samples", data["kind"], self._count, data["channels"][:channels], tuple(space), spacing=data["spacing"]
-        )
-        layout.dtype = "uint8" if data["kind"] == "images" else "float32"
-        layout.periods = [n if wraps else None for n, wraps in zip(space, data["periodic"], strict=True)]
+        layout = Layout("samples", data.kind, self._count, data.channels[:channels], tuple(space), spacing=data.spacing)
+        layout.dtype = "uint8" if data.kind == "images" else "float32"
+        layout.periods = [n if wraps else None for n, wraps in zip(space, data.periodic, strict=True)]
         if (labels := self._labels(0, self._count)) is not None:
-            layout.label, layout.classes = labels.astype(np.int32), data["classes"]
+            layout.label, layout.classes = labels.astype(np.int32), data.classes
         layout.parameters = settings.model_dump(
             include={"sampler", "seed", "label", "tolerance" if self._sampler == "dopri5" else "steps"}
         )

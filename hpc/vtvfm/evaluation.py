@@ -6,8 +6,8 @@ import numpy as np
 
 from datastore import InputError, Store
 from datastore.loading.cache import Loader
-from hpc.engine import card
-from hpc.engine.evaluator import Evaluator, Record, Row
+from hpc.engine.evaluator import Evaluator, Row, Sums
+from hpc.engine.metadata import DataDescription
 from hpc.engine.randomness import generator
 from hpc.vtvfm import scores
 from hpc.vtvfm.config import Config
@@ -54,7 +54,7 @@ class Draws(Evaluator):
         """Two independent sets of true samples."""
         random, channels = (
             generator(self._recipe.evaluate.seed, "truth", draw),
-            state_shape(card.describe(self._store))[0],
+            state_shape(DataDescription.of(self._store))[0],
         )
         frames = random.choice(self._pool, 2 * self._count, replace=bool(self._jitter))
         loader = Loader(self._store, self._split, limit=(1 << 30) * self._points)
@@ -64,7 +64,7 @@ class Draws(Evaluator):
             truth = truth + self._jitter * std * random.standard_normal(truth.shape)
         return truth.reshape(2, self._count, *truth.shape[1:])
 
-    def score(self, model: Any, item: int) -> Record:
+    def score(self, model: Any, item: int) -> Sums:
         source, draw = self._items[item]
         (truth, samples), record = self._truth(draw), dict[str, Any]()
         if source == NOISE:
@@ -86,7 +86,7 @@ class Draws(Evaluator):
             "gradient": list(map(scores.gradient_energy, (samples, truth))),
         }
 
-    def summarise(self, records: list[Record]) -> tuple[list[Row], dict[str, Any]]:
+    def summarise(self, records: list[Sums]) -> tuple[list[Row], dict[str, Any]]:
         groups = {s: [r for r, (own, _) in zip(records, self._items, strict=True) if own == s] for s in self._sources}
         means = {
             s: {key: np.mean([r[key] for r in group], 0) for key in group[0] if key != "shown"}
@@ -100,7 +100,7 @@ class Draws(Evaluator):
             elif not self._points:
                 values["psd_log_l2"] = scores.spectrum_gap(*mean["power"])
                 values["derivative_gap"] = float(abs(mean["gradient"][0] / mean["gradient"][1] - 1))
-            rows.append({"labels": {"samples": source}, "values": {**values}})
+            rows.append(Row(labels={"samples": source}, values={**values}))
         pictures = {source.split()[0]: group[0]["shown"] for source, group in groups.items() if "shown" in group[0]}
         spectra = {
             s.split(" against")[0]: mean["power"][int(s == TRUTH)].tolist()

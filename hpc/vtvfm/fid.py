@@ -10,8 +10,8 @@ import numpy as np
 
 from datastore import InputError, Store
 from datastore.convert.fetch import REMOTES
-from hpc.engine import card
-from hpc.engine.evaluator import Evaluator, Record, Row
+from hpc.engine.evaluator import Evaluator, Row, Sums
+from hpc.engine.metadata import DataDescription
 from hpc.vtvfm import scores
 from hpc.vtvfm.config import Config
 from hpc.vtvfm.drawing import Drawer, block_size
@@ -42,7 +42,7 @@ class Frechet(Evaluator):
         self.notes += [f"{self._network_file.name} is not the Inception network, so this distance is not FID."] * (
             not official
         )
-        blocks = range(-(-self._count // block_size(card.describe(store))))
+        blocks = range(-(-self._count // block_size(DataDescription.of(store))))
         self._items = [
             (s, blocks[i : i + _BLOCKS_PER_ITEM]) for s in settings.samplers() for i in blocks[::_BLOCKS_PER_ITEM]
         ]
@@ -54,7 +54,7 @@ class Frechet(Evaluator):
 
         return torch.jit.load(self._network_file, "cpu").eval()
 
-    def score(self, model: Any, item: int) -> Record:
+    def score(self, model: Any, item: int) -> Sums:
         import torch
 
         sampler, blocks = self._items[item]
@@ -69,7 +69,7 @@ class Frechet(Evaluator):
         record = {"features": base64.b64encode(features.astype("<f4").tobytes()).decode(), "calls": drawer.calls}
         return record | ({"shown": shown(images[0])} if blocks.start == 0 else {})
 
-    def summarise(self, records: list[Record]) -> tuple[list[Row], dict[str, Any]]:
+    def summarise(self, records: list[Sums]) -> tuple[list[Row], dict[str, Any]]:
         rows: list[Row] = []
         pictures = {}
         for sampler in self._recipe.evaluate.samplers():
@@ -81,6 +81,6 @@ class Frechet(Evaluator):
                 features.mean(0, dtype=np.float64), np.cov(features.T), self._mean, self._covariance
             )
             calls = float(np.mean([calls for record in own for calls in record["calls"]]))
-            rows.append({"labels": {"samples": sampler}, "values": {"calls": calls, self._score: distance}})
+            rows.append(Row(labels={"samples": sampler}, values={"calls": calls, self._score: distance}))
             pictures[sampler] = own[0]["shown"]
         return rows, {"kind": "images", "samples": pictures, "spectra": {}}

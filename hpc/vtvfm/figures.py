@@ -1,7 +1,7 @@
 """Pictures of samples and their spectra."""
 
+import io
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
-from datastore.common.atomic_io import replacing
 from datastore.plot import tile
 
 
@@ -30,25 +29,24 @@ def _scatter(axes: Any, points: np.ndarray) -> None:
         axes.scatter(points[:, 0], points[:, 1], s=2, linewidths=0)
 
 
-def save_picture(samples: np.ndarray, path: Path, comment: str = "", enlarged: bool = True) -> None:
-    """A scatter of points, or a grid at 1× and, if `enlarged`, at 4× beside it."""
+def pictures(samples: np.ndarray, comment: str = "") -> dict[str, bytes]:
+    """PNG files by what each adds to the name: a scatter of points, or a grid at 1× and at 4×."""
+    files = {"": io.BytesIO()}
     if samples.ndim == 2:
         figure = Figure((5, 5), layout="constrained")
         _scatter(figure.subplots(), samples)
-        with replacing(path) as scratch:
-            figure.savefig(scratch, dpi=110, metadata={"Comment": comment})
-        return
-    picture, about = Image.fromarray(_grid(samples)), PngImagePlugin.PngInfo()
-    about.add_text("Comment", comment)
-    for factor in (4, 1) if enlarged else (1,):
-        with replacing(path if factor == 1 else path.with_stem(f"{path.stem}@4x")) as scratch:
-            picture.resize((factor * picture.width, factor * picture.height), Image.Resampling.NEAREST).save(
-                scratch, pnginfo=about
-            )
+        figure.savefig(files[""], format="png", dpi=110, metadata={"Comment": comment})
+    else:
+        picture, about = Image.fromarray(_grid(samples)), PngImagePlugin.PngInfo()
+        about.add_text("Comment", comment)
+        picture.save(files[""], "png", pnginfo=about)
+        files["@4x"] = io.BytesIO()
+        enlarged = picture.resize((4 * picture.width, 4 * picture.height), Image.Resampling.NEAREST)
+        enlarged.save(files["@4x"], "png", pnginfo=about)
+    return {suffix: file.getvalue() for suffix, file in files.items()}
 
 
-def figures(result: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    details = result["details"]
+def figures(details: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     sets = {
         name: np.array(v, np.uint8 if details["kind"] == "images" else float) for name, v in details["samples"].items()
     }

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from datastore import InputError
-from hpc.engine.model import Model
+from hpc.engine.metadata import DataDescription
+from hpc.engine.model import StandardisedModel
 from hpc.engine.randomness import generator
 from hpc.nets.mlp import MLP
 from hpc.nets.unet import UNet
@@ -21,34 +22,34 @@ from hpc.vtvfm.drawing import Drawer, block_size, state_shape
 _TIME_SCALE = 16
 
 
-class Generator(Model):
+class Generator(StandardisedModel):
     """In the observed regime the last channel is the tangent. Its `std` is the snapshot's over the time scale."""
 
     usual: Tensor
 
-    def __init__(self, recipe: Config, data: dict[str, Any]) -> None:
+    def __init__(self, recipe: Config, data: DataDescription) -> None:
         super().__init__(data)
         self.recipe, self.shape = recipe, state_shape(data)
-        self.observed = "tangent" in data["roles"]
+        self.observed = "tangent" in data.roles
         network, channels = recipe.model, self.shape[0]
         self.net: MLP | UNet
-        if data["kind"] == "points":
+        if data.kind == "points":
             self.net = MLP(2 * channels, channels, network.width, network.depth, network.features)
             return
         # † Convolutions that wrap cannot tell where they are, yet a forced flow differs from place to place. So on a
         # periodic grid the network also sees the training data's mean field.
-        wraps = any(data["periodic"])
+        wraps = any(data.periodic)
         if wraps:
             self.register_buffer("usual", torch.zeros(self.shape))
-        sides = [-(-max(data["space"]) // 2**level) for level in range(len(network.multipliers))]
+        sides = [-(-max(data.space) // 2**level) for level in range(len(network.multipliers))]
         self.net = UNet(
             *(2, (2 + wraps) * channels, channels, network.width, network.multipliers, network.blocks, network.groups),
             attention=[level for level, side in enumerate(sides) if side in network.attention],
             head_channels=network.head_channels,
             dropout=network.dropout,
-            classes=len(data["classes"]) if network.conditional else 0,
+            classes=len(data.classes or ()) if network.conditional else 0,
         )
-        self.net.set_wrap(data["periodic"])
+        self.net.set_wrap(data.periodic)
 
     def forward(self, x: Tensor, v: Tensor, t: Tensor, label: Tensor | None = None) -> Tensor:
         """a for standardised states, with one t in 0..T per sample."""
@@ -60,7 +61,7 @@ class Generator(Model):
         return linear + rest[:, 0] * self._network([guess, other], condition, label)
 
     def _network(self, inputs: list[Tensor], condition: Tensor, label: Tensor | None) -> Tensor:
-        if any(self.data["periodic"]):
+        if any(self.data.periodic):
             inputs.append(self.usual.expand_as(inputs[0]))
         return self.net(torch.cat(inputs, 1), condition, label)
 
@@ -113,7 +114,7 @@ class Generator(Model):
         physical = torch.addcmul(self.mean[:channels], x[:count], self.std[:channels])
         if not physical.isfinite().all():
             raise InputError(f"the {sampler} sampler blew up with steps={settings.steps}; use more steps")
-        return (physical + 0.5).clamp(0, 255).byte() if self.data["kind"] == "images" else physical, calls
+        return (physical + 0.5).clamp(0, 255).byte() if self.data.kind == "images" else physical, calls
 
     def sample(self, n: int, **settings: Any) -> np.ndarray:
         """`n` samples in physical units. `settings` are those of `evaluate`, such as sampler, steps, seed and label."""

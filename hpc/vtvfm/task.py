@@ -3,17 +3,17 @@
 import math
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from datastore import Store
+from datastore.common.atomic_io import replacing
 from datastore.loading.cache import Loader
-from hpc.engine import card
+from hpc.engine.metadata import DataDescription
 from hpc.engine.randomness import generator, shuffled
-from hpc.engine.task import Batch, Cost, Setup, Task
+from hpc.engine.task import Batch, Cost, FirstStart, Resources, Task
 from hpc.vtvfm import objective, pairing
 from hpc.vtvfm.bridge import embed
 from hpc.vtvfm.config import Config, Objective
@@ -25,9 +25,10 @@ _EXACT_DIMENSIONS = 3
 _MEAN_FRAMES = 1000
 
 
-class GeneratorTask(Task):
+class GeneratorTask(Task[Config, Generator]):
     def __init__(self, recipe: Config, store: Store) -> None:
-        self.recipe, self.store, self.facts, self.notes = recipe, store, dict[str, Any](), list[str]()
+        super().__init__(recipe, store)
+        self.recomputations = ("none", "norms", "blocks") if store.space else ("none",)
         self._frames = store.windows("train", 1)
         self._labels = store.per_frame("label") if recipe.model.conditional else None
         self._jitter = recipe.jitter(store)
@@ -35,17 +36,16 @@ class GeneratorTask(Task):
         # The loss is only watched: the last weights are kept, so the test split may stand in for val.
         self._watched = next(name for name in ("val", "test", "train") if store.attrs["splits"].get(name))
         self._held_out = generator(0, "held out").permutation(store.windows(self._watched, 1))
-        self._size = min(block_size(card.describe(store)), 256)
+        self._size = min(block_size(DataDescription.of(store)), 256)
         self.validations = min(_VALIDATION_BLOCKS, -(-len(self._held_out) // self._size))
         self._training_block = lru_cache(maxsize=8)(self._training_block)  # type: ignore[method-assign]
 
-    def build(self) -> Generator:
-        model, (mean, std) = Generator(self.recipe, card.describe(self.store)), self.store.statistics()
+    def create(self, start: FirstStart) -> Generator:
+        model, (mean, std) = Generator(self.recipe, DataDescription.of(self.store)), self.store.statistics()
         if self.store.kind == "images":
             mean = std = np.full_like(mean, 127.5)
         if model.observed:  # † the time scale is the one that gives the tangent unit size; it is not centred
             mean[-1], std[-1] = 0, math.hypot(mean[-1], std[-1])
-            self.facts["time_scale"] = float(std[0] / std[-1])
         model.set_statistics(mean, std)
         if any(self.store.periodic):
             frames = self._frames[:: -(-len(self._frames) // _MEAN_FRAMES)].tolist()
@@ -53,18 +53,20 @@ class GeneratorTask(Task):
             model.usual.copy_(model.standardise(model.tensor(total) / len(frames))[: len(model.usual)])
         return model
 
-    def cost(self, model: Generator, itemsize: int) -> Cost:
+    def estimate(self, model: Generator, itemsize: int) -> Cost:
         weights = self.recipe.objective.weights()
         passes = 1 + ("va" in weights or "xv" in weights) + 3 * ("adm" in weights) / self.recipe.objective.probe_every
         flops, values = model.net.cost(self.store.space)
         states = 4 * 30 * math.prod(model.shape)
         return Cost(3 * passes * flops, {kind: passes * count * itemsize + states for kind, count in values.items()})
 
-    def prepare(self, model: Generator, setup: Setup) -> None:
-        model.net.recompute = setup.recompute  # type: ignore[assignment]
+    def set_recomputation(self, model: Generator, kind: str) -> None:
+        model.net.recompute = kind  # type: ignore[assignment]
+
+    def prepare(self, model: Generator, resources: Resources) -> None:
         self._statistics, self._observed = model.statistics(), model.observed
-        self._loaders = {self._watched: Loader(self.store, self._watched, setup.cache_bytes // 8)}
-        self._loaders["train"] = Loader(self.store, "train", setup.cache_bytes * 7 // 8)
+        self._loaders = {self._watched: Loader(self.store, self._watched, resources.cache_bytes // 8)}
+        self._loaders["train"] = Loader(self.store, "train", resources.cache_bytes * 7 // 8)
 
     def batch(self, step: int, slots: range) -> Batch:
         size = self.recipe.bridge.block
@@ -125,7 +127,8 @@ class GeneratorTask(Task):
         return {f"{self._watched}_acc": found["acc"].item()}
 
     def preview(self, model: Generator, path: Path) -> None:
-        from hpc.vtvfm.figures import save_picture
+        from hpc.vtvfm.figures import pictures
 
         count = {"points": 2000, "images": 64, "snapshots": 16}[self.store.kind]
-        save_picture(model.sample(count, sampler="multistep", steps=12, label=None), path, enlarged=False)
+        with replacing(path) as scratch:
+            scratch.write_bytes(pictures(model.sample(count, sampler="multistep", steps=12, label=None))[""])

@@ -1,6 +1,5 @@
 """The commands that put trained weights to work."""
 
-import itertools
 import json
 import re
 from collections.abc import Callable
@@ -57,10 +56,10 @@ def _load(trained: Any) -> Any:
     import torch
 
     torch.set_num_threads(launch.threads())
-    return trained.model(local_rank=launch.placement().local_rank)
+    return trained.model(placement=launch.placement())
 
 
-def _shared_work(params: dict[str, Any], make: Callable[[dict[str, Any]], Any]) -> tuple[Any, dict[str, Any] | None]:
+def _shared_work(params: dict[str, Any], make: Callable[[dict[str, Any]], Any]) -> tuple[Any, Any]:
     """Does this process's part of an evaluation or a sampling. Gives it, and its whole result if there is one yet."""
     stop, part = launch.stop_flag(params["time_limit"]), _my_part(params["part"])
     work = make(params)
@@ -68,8 +67,8 @@ def _shared_work(params: dict[str, Any], make: Callable[[dict[str, Any]], Any]) 
         with Progress("items", launch.rank_and_size()[0] == 0) as progress:
             work.run(part, lambda: _load(work.trained), stop, progress)
     if (result := work.merge()) is None:
-        left = len(work.parts.missing())
-        text = f"This part is done; {left} of {len(work.parts.files)} items are left to other parts."
+        left = len(work.queue.missing())
+        text = f"This part is done; {left} of {len(work.queue.files)} items are left to other parts."
         partial = {"path": str(work.path), "complete": False, "missing": left}
         emit(partial, params["as_json"], text, launch.rank_and_size()[1] == 1)
     return work, result
@@ -80,7 +79,7 @@ def run_evaluation(params: dict[str, Any]) -> None:
     if result is None:
         return
     path = str(evaluation.path)
-    result = result | {"path": path, "complete": True}
+    result = result.model_dump() | {"path": path, "complete": True}
     split = (
         f"{result['split']} ({result['split_origin']})"
         + ", IN-SAMPLE: the model trained on these frames" * result["in_sample"]
@@ -130,10 +129,10 @@ def replay(
 @app.command()
 def score(predictions: Path, targets: Path, overrides: Overrides = None, as_json: Json = False) -> None:
     """Give RealPDE's official scores of any forecast: .npz files of (window, time, y, x, channel)."""
-    from hpc.methods import offering
+    from hpc.methods import method
     from jobs.recipes import parse_overrides
 
-    emit(offering("scorer")[0]["scorer"](predictions, targets, parse_overrides(overrides or [])), as_json)
+    emit(dict(method("streaming").score_files(predictions, targets, parse_overrides(overrides or [])) or {}), as_json)
 
 
 def sampling_from(params: dict[str, Any]) -> Any:
@@ -160,21 +159,18 @@ def sample(
     """Draw samples; the same ones on any number of ranks. Interrupted sampling continues."""
     _, result = _shared_work(dict(locals()), sampling_from)
     if result:
-        emit({"path": str(out), "complete": True} | result, as_json, shown=not launch.spawned())
+        emit({"path": str(out), "complete": True} | result.model_dump(), as_json, shown=not launch.spawned())
 
 
 def forecast_from(params: dict[str, Any]) -> Any:
     """The origin that the arguments of `forecast` describe."""
-    from datastore.convert.computed import Computed
+    from hpc.inference.forecast import forecast_origin
     from hpc.inference.trained import Trained
     from jobs.recipes import parse_overrides
 
     trained = Trained(params["run"], parse_overrides(params["overrides"] or []))
     source = trained.store(params["store"] and Path(params["store"]), params["allow_mismatch"])
-    forecast = trained.method["forecast"](trained.recipe, source, params["start"], params["steps"])
-    layout = forecast.layout()
-    layout.parameters |= trained.provenance() | {"from": source.attrs["content"]}
-    return Computed("the forecast", layout, lambda: itertools.islice(forecast.frames(_load(trained)), layout.frames))
+    return forecast_origin(trained, source, params["start"], params["steps"], lambda: _load(trained))
 
 
 @app.command()

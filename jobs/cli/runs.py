@@ -73,7 +73,8 @@ def train(
     from hpc.methods import method
 
     placement = launch.meeting()
-    emit(train(request, method(request.recipe.method)["task"], placement, stop), as_json, shown=placement.rank == 0)
+    summary = train(request, method(request.recipe.method), placement, stop)
+    emit(summary.model_dump(), as_json, shown=placement.rank == 0)
 
 
 @app.command("import")
@@ -87,7 +88,7 @@ def import_(
     """Make a run from a checkpoint of the papers' own code."""
     from hpc.inference.importing import import_checkpoint
 
-    emit(import_checkpoint(checkpoint, out, Store(store) if store else None, stats), as_json)
+    emit(import_checkpoint(checkpoint, out, Store(store) if store else None, stats).model_dump(), as_json)
 
 
 @app.command()
@@ -102,7 +103,7 @@ def export(
     from jobs.recipes import parse_overrides
 
     trained = Trained(run, parse_overrides(overrides or []))
-    emit(trained.method["exporter"](trained, submission), as_json)
+    emit(dict(trained.method.export(trained.recipe, trained.model("cpu", "fp32"), submission)), as_json)
 
 
 @app.command()

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from datastore import InputError
 from datastore.common import atomic_io
 from hpc.engine.run import Run, read_lines
-from hpc.inference.evaluation import details_file
+from hpc.inference.results import read_details, read_result
 from hpc.methods import method
 from jobs.cluster.folder import JobFolder
 from jobs.output import cell, score_rows
@@ -59,7 +59,7 @@ def _names(folders: list[Path]) -> dict[Path, str]:
 
 
 def _run_sections(run: Run, name: str, illustrated: bool) -> list[dict[str, Any]]:
-    recipe, steps, checks = run.record["recipe"], read_lines(run.metrics), read_lines(run.validation)
+    recipe, steps, checks = run.record.recipe, read_lines(run.metrics), read_lines(run.validation)
     first: dict[str, Any] = {
         "title": f"Training of {name}",
         "recipe": run.config.read_text("utf-8"),
@@ -70,10 +70,10 @@ def _run_sections(run: Run, name: str, illustrated: bool) -> list[dict[str, Any]
         seconds = timedelta(seconds=round(steps[-1]["step"] * recipe["train"]["batch"] / speed))
         memory = max(step["peak_memory_gb"] for step in steps)
         first["text"].append(
-            f"{steps[-1]['step']:,} of {run.record['steps']:,} steps at a global batch of {recipe['train']['batch']}: "
+            f"{steps[-1]['step']:,} of {run.record.steps:,} steps at a global batch of {recipe['train']['batch']}: "
             f"{cell(speed)} samples/s (about {seconds} in all), with a peak of {memory:.1f} GiB on rank 0."
         )
-        first["warnings"] = ["This run has not finished."] * (steps[-1]["step"] < run.record["steps"])
+        first["warnings"] = ["This run has not finished."] * (steps[-1]["step"] < run.record.steps)
         first["figures"] = _embedded([("Progress", _curves(steps, checks))] if illustrated else [])
     files = sorted(run.evaluations.glob("[!.]*.json"), key=lambda file: -file.stat().st_mtime_ns)
     return [
@@ -84,8 +84,6 @@ def _run_sections(run: Run, name: str, illustrated: bool) -> list[dict[str, Any]
 
 def _evaluation(run: str, file: Path, illustrated: bool) -> dict[str, Any]:
     result = atomic_io.read_json(file)
-    if illustrated:
-        result["details"] = atomic_io.read_json(details_file(file))
     origin = "simulated data" if result["source"].startswith("simulated") else f"converted from {result['source']}"
     about = f"{result['items']} item(s) of {Path(result['store']).name} ({origin}); splits {result['split_origin']}."
     changed = "".join(f", {key}={value}" for key, value in result["changed"].items())
@@ -96,7 +94,9 @@ def _evaluation(run: str, file: Path, illustrated: bool) -> dict[str, Any]:
         "text": [about, *result["notes"]],
         "table": score_rows(result["rows"]),
         "more": score_rows(result["rows"], detailed=True) if detailed else [],
-        "figures": _embedded(method(result["method"])["figures"](result) if illustrated else []),
+        "figures": _embedded(
+            method(result["method"]).figures(read_result(file).rows, read_details(file)) if illustrated else []
+        ),
     }
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import EXACT, ROOT, finish, start
 
-RECIPE = "{method: probe, train: {steps: 20, batch: 7, validate_every: 5}}"
+RECIPE = "{method: 'tests.hpc.probe:METHOD', train: {steps: 20, batch: 7, validate_every: 5}}"
 
 
 class Probe:

@@ -6,14 +6,16 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 from datastore.common.settings import Settings
-from hpc import methods
 from hpc.engine.config import Recipe
+from hpc.engine.metadata import DataDescription
 from hpc.engine.method import Method
-from hpc.engine.randomness import per_slot, shuffled
+from hpc.engine.model import Model
+from hpc.engine.randomness import generator, shuffled
 from hpc.engine.task import Cost, Task
 
 SAMPLES = 37
@@ -35,6 +37,7 @@ class Faults(Settings):
     at: int = -1
     act: str = "SIGUSR1"
     step_seconds: float = 0.0
+    fit_seconds: float = 0.0
     validations: int = 3
     validation_seconds: float = 0.0
     #: A folder in which each rank lists what it trained on and validated.
@@ -49,30 +52,41 @@ class Config(Recipe):
         return SAMPLES
 
 
+class Net(Model):
+    def __init__(self, network, data):
+        super().__init__(data)
+        width = network.width
+        norm = [nn.BatchNorm1d(width)] if network.norm else []
+        middle = [*norm, nn.Tanh(), nn.Dropout(network.dropout), nn.Linear(width, width)]
+        self.layers = nn.Sequential(nn.Linear(5, width), *middle, nn.Tanh(), nn.Linear(width, 1))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
 class Probe(Task):
     best = "error"
 
     def __init__(self, recipe, store):
-        self.recipe, self.faults, self.validations = recipe, recipe.evaluate, recipe.evaluate.validations
-        self.facts, self.notes = {}, []
+        super().__init__(recipe, store)
+        self.faults, self.validations = recipe.evaluate, recipe.evaluate.validations
         self.rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.last = self.rank == size - 1
         self.inputs = torch.randn(SAMPLES, 5, generator=torch.Generator().manual_seed(0))
 
-    def build(self):
-        width, network = self.recipe.model.width, self.recipe.model
-        middle = [nn.BatchNorm1d(width)] * network.norm + [
-            nn.Tanh(),
-            nn.Dropout(network.dropout),
-            nn.Linear(width, width),
-        ]
-        return nn.Sequential(nn.Linear(5, width), *middle, nn.Tanh(), nn.Linear(width, 1))
+    def create(self, start):
+        self._trace("fitted", os.getpid())
+        finish = time.monotonic() + self.faults.fit_seconds
+        while time.monotonic() < finish:
+            start.check_stop()
+            time.sleep(0.05)
+        return Net(self.recipe.model, DataDescription.of(self.store))
 
-    def cost(self, model, itemsize):
+    def estimate(self, model, itemsize):
         return Cost(1e3, {"none": 1e3})
 
-    def prepare(self, model, setup):
-        self._trace("cache", setup.cache_bytes)
+    def prepare(self, model, resources):
+        self._trace("cache", resources.cache_bytes)
 
     def _trace(self, kind, *values):
         if self.faults.trace:
@@ -81,9 +95,7 @@ class Probe(Task):
 
     def batch(self, step, slots):
         chosen = torch.from_numpy(shuffled(self.recipe.seed, step, slots, self.recipe.train.batch, SAMPLES))
-        noise = per_slot(
-            self.recipe.seed, "noise", step, slots, 4, lambda random, n: random.standard_normal((n, 5), "f4")
-        )
+        noise = np.stack([generator(self.recipe.seed, "noise", step, slot).standard_normal(5, "f4") for slot in slots])
         return {
             "x": self.inputs[chosen] + 0.1 * torch.from_numpy(noise),
             "index": chosen,
@@ -108,12 +120,21 @@ class Probe(Task):
         return {"error": (model(self.inputs[item % SAMPLES, None]).item() - 0.1) ** 2, "item": item}
 
 
-METHOD = Method("probe", Config, {"task": "tests.hpc.probe:Probe"})
+class ProbeMethod(Method):
+    recipe = Config
+
+    def task(self, recipe, store):
+        return Probe(recipe, store)
+
+    def model(self, recipe, data, fitted):
+        return Net(recipe.model, data)
+
+
+METHOD = ProbeMethod()
 
 if __name__ == "__main__":
     from jobs.main import main
 
-    methods.METHODS["probe"] = "tests.hpc.probe:METHOD"
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         atexit.register(os.abort)  # as a late gloo thread now and then does, if a rank lets the interpreter shut down
     main()

@@ -14,7 +14,7 @@ import hpc
 from datastore.physics.navier_stokes import NavierStokes
 from datastore.physics.spectral import SpectralGrid, divergence
 from hpc.engine.randomness import generator
-from hpc.engine.task import Setup
+from hpc.engine.task import FirstStart, Resources
 from hpc.nets.blocks import Conv, Norm
 from hpc.nets.unet import UNet
 from hpc.refiner import metrics, prior
@@ -36,8 +36,9 @@ def randomised(module):
 
 def prepared(store, *overrides, recompute="none"):
     task = RefinerTask(resolve("refiner/smoke", ["model.blocks=2", *overrides]), datastore.open(store))
-    model = randomised(task.build())
-    task.prepare(model, Setup(torch.device("cpu"), recompute, 1 << 20, 1))
+    model = randomised(task.create(FirstStart()))
+    task.prepare(model, Resources(torch.device("cpu"), 1 << 20, 1))
+    task.set_recomputation(model, recompute)
     return task, model
 
 

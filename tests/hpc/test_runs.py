@@ -14,9 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import datastore
 import hpc
 from hpc.engine.batching import share
+from hpc.engine.metadata import read_metadata
 from hpc.engine.placement import gpu_index
-from hpc.engine.randomness import per_slot, shuffled
-from hpc.engine.run import Run, read_card, read_lines
+from hpc.engine.randomness import shuffled
+from hpc.engine.run import Run, read_lines
 from jobs.launch import slurm_port
 from tests.support import cli, cli_json, flip_bit, metrics, refused, tensors
 
@@ -24,9 +25,7 @@ from tests.support import cli, cli_json, flip_bit, metrics, refused, tensors
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 30), st.integers(0, 99))
 def test_a_step_does_not_depend_on_how_its_batch_is_shared(batch, ranks, samples, step):
     def draw(slots):
-        return np.stack(
-            [shuffled(1, step, slots, batch, samples), per_slot(1, "a", step, slots, 4, lambda g, n: g.random(n))], 1
-        )
+        return shuffled(1, step, slots, batch, samples)
 
     parts = [share(range(batch), rank, ranks) for rank in range(ranks)]
     np.testing.assert_array_equal(np.concatenate([draw(part) for part in parts if part]), draw(range(batch)))
@@ -73,7 +72,7 @@ def test_a_failed_rendezvous_names_its_endpoint(turbulence, tmp_path):
 def test_the_last_few_and_the_best_are_kept(serial):
     run = Run(serial("train.checkpoint_every=1", "train.keep=2"))
     best = min(read_lines(run.validation), key=lambda v: v["error"])["step"]
-    assert best < 19 and run.steps() == [20, 19, best] and read_card(run.weights)["step"] == best
+    assert best < 19 and run.steps() == [20, 19, best] and read_metadata(run.weights).step == best
 
 
 def test_extending_and_changing_a_run(probe, serial, tmp_path):
@@ -118,7 +117,7 @@ def test_what_a_run_records(trained):
         "convolution" in event.get("name", "")
         for event in json.loads((trained / "trace-rank-0.json").read_text())["traceEvents"]
     )
-    assert cli_json("recipes", trained / "config.yaml") == Run(trained).record["recipe"]
+    assert cli_json("recipes", trained / "config.yaml") == Run(trained).record.recipe
 
 
 def test_init_carries_weights_ema_and_normalisation(trained, turbulence, tmp_path):

@@ -12,6 +12,7 @@ import torch
 
 import datastore
 import hpc
+from hpc.engine.task import FirstStart
 from hpc.inference.importing import import_checkpoint
 from hpc.streaming import scores
 from hpc.streaming.calibrated import Blend, Calibrated
@@ -111,8 +112,8 @@ def test_two_heads_from_one_and_training_match_the_plain_form(wake, tmp_path):
     import_checkpoint(tmp_path / "fno.pt", tmp_path / "run", None, None)
     one = hpc.load(tmp_path / "run").train().requires_grad_()
     task = StreamingTask(resolve("streaming/e033", ["model.width=4", "model.modes=[2,3,5]"]), datastore.open(wake))
-    two, x = task.build(), torch.randn(2, 20, 8, 10, 3)
-    two.load_state_dict(task.remap(one.state_dict()))
+    two, x = task.create(FirstStart()), torch.randn(2, 20, 8, 10, 3)
+    two.load_state_dict(task.inherit(two, one.state_dict()))
     outputs = [model(x) for model in (net, one.net, two.net)]
     for output, model in zip(outputs[1:], (one, two), strict=True):
         torch.testing.assert_close(output, outputs[0])
@@ -123,7 +124,7 @@ def test_two_heads_from_one_and_training_match_the_plain_form(wake, tmp_path):
 @pytest.fixture(scope="module", params=["fno", "compact"])
 def model(request, wake):
     recipe = resolve("streaming/pretrain", SMALL_FNO) if request.param == "fno" else resolve("streaming/smoke")
-    model = StreamingTask(recipe, datastore.open(wake)).build()
+    model = StreamingTask(recipe, datastore.open(wake)).create(FirstStart())
     for parameter in model.parameters():
         parameter.data += 0.02 * torch.randn(parameter.shape)
     return model

@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hpc.engine.run import Run, read_card, read_lines
+from hpc.engine.metadata import read_metadata
+from hpc.engine.run import Run, read_lines
 from tests.support import assert_agree, assert_identical, finish, flip_bit, metrics, start, tensors, until
 
 ZERO = ("engine.backend=deepspeed", "engine.zero=2")
@@ -43,7 +44,7 @@ def test_twenty_kills_end_in_the_unbroken_runs_weights(probe, serial, tmp_path):
     assert during_saves >= 3
     probe(tmp_path, *options)
     assert_identical(tmp_path, serial(*options))
-    ours, theirs = (read_card(run / "weights.safetensors")["digest"] for run in (tmp_path, serial(*options)))
+    ours, theirs = (read_metadata(run / "weights.safetensors").digest for run in (tmp_path, serial(*options)))
     assert ours == theirs and not list(tmp_path.rglob(".*"))
     assert [v["step"] for v in read_lines(tmp_path / "validation.jsonl")] == list(range(5, 241, 5))
 

@@ -13,7 +13,7 @@ from PIL import Image
 import datastore
 import hpc
 from datastore.physics.simulation import flow_class
-from hpc.engine.task import Setup
+from hpc.engine.task import FirstStart, Resources
 from hpc.vtvfm import objective, pairing, samplers, scores
 from hpc.vtvfm.bridge import Hermite, closure, divergence_target, embed
 from hpc.vtvfm.config import Objective
@@ -155,10 +155,11 @@ def test_the_objective_matches_its_plain_form(stores, kind, recompute):
         f"model.conditional={kind == 'images'}",
     ]
     task = GeneratorTask(resolve("vtvfm/smoke", options), datastore.open(stores[kind]))
-    model = task.build()
+    model = task.create(FirstStart())
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn(parameter.shape)
-    task.prepare(model, Setup(torch.device("cpu"), recompute, 1 << 22, 1))
+    task.prepare(model, Resources(torch.device("cpu"), 1 << 22, 1))
+    task.set_recomputation(model, recompute)
     batch = task.batch(0, range(8))
     ours, theirs = task.loss(model, batch), plain.losses(model, batch, 1.5, 0.45)
     for name in theirs:
@@ -170,7 +171,7 @@ def test_the_objective_matches_its_plain_form(stores, kind, recompute):
 
 
 def test_a_periodic_network_can_tell_where_it_is(simulate):
-    model = GeneratorTask(resolve("vtvfm/smoke"), simulate("ns2d", n=16, frames=40, spinup=2)).build()
+    model = GeneratorTask(resolve("vtvfm/smoke"), simulate("ns2d", n=16, frames=40, spinup=2)).create(FirstStart())
     model.net.final_conv.weight.data.normal_()
     blank = torch.zeros(1, 1, 16, 16)
     assert model(blank, blank, torch.tensor([0.5]))[0, 0].mean(1).std() > 0.1
@@ -178,7 +179,7 @@ def test_a_periodic_network_can_tell_where_it_is(simulate):
 
 def test_the_untrained_field_is_exact_for_gaussian_data(stores):
     for kind in ("images", "snapshots"):
-        model = GeneratorTask(resolve("vtvfm/smoke"), datastore.open(stores[kind])).build()
+        model = GeneratorTask(resolve("vtvfm/smoke"), datastore.open(stores[kind])).create(FirstStart())
         x, v = torch.randn(2, 100, *model.shape)
         end = samplers.multistep(lambda x, v, t: model(x, v, torch.full((100,), t)), x, v, 1, 30)  # noqa: B023
         assert end.std().item() == pytest.approx(1, abs=0.03) and (end - x).std() > 0.3
