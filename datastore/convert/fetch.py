@@ -1,5 +1,6 @@
 """Downloads public files, with checksums."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from datastore.common.errors import InputError
 
 
 class Remote(NamedTuple):
+    """A public file."""
+
     url: str
     #: None where the publisher gives no checksum.
     checksum: str | None
@@ -45,7 +48,9 @@ def fetch(remotes: Sequence[Remote], folder: Path, mirror: str | None = None) ->
     for remote in remotes:
         url = f"{mirror.rstrip('/')}/{remote.name}" if mirror else remote.url
         path = folder / remote.name
-        if path.exists() and remote.checksum:
+        if os.path.lexists(path) and not path.is_file():
+            raise InputError(f"{path} exists and is not a file. Move it away.")
+        if path.exists() and remote.checksum:  # pooch would replace a file whose checksum differs
             algorithm, expected = remote.checksum.split(":")
             if pooch.file_hash(str(path), algorithm) != expected:
                 raise InputError(f"{path} exists, but its checksum is not {remote.checksum}. Move it away.")

@@ -293,6 +293,8 @@ class _Filler:
         except BaseException:
             self._failed.set()
             raise
+        if not selection.source.sequential:
+            self._count(len(values))
         return True
 
     def _read(self, shard: int) -> np.ndarray | None:
@@ -306,9 +308,10 @@ class _Filler:
                 return None
             part = frames[offset : offset + step]
             blocks.append(selection.read(part, *([region] if fields.slabs > 1 else [])))
-            if selection.source.sequential and (problem := first_problem(blocks[-1], selection.layout.masked)):
-                raise self._refusal(part, problem)
-            self._count(len(part))
+            if selection.source.sequential:
+                if problem := first_problem(blocks[-1], selection.layout.masked):
+                    raise self._refusal(part, problem)
+                self._count(len(part))
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
     def _refusal(self, frames: range, problem: Problem) -> InputError:

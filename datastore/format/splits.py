@@ -1,5 +1,6 @@
 """Ways to divide a store's frames into train, val and test."""
 
+import json
 import reprlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -119,6 +120,11 @@ def _equal(value: Any, text: str) -> bool:
         return False
 
 
+def _brief(value: Any) -> str:
+    """A value from a JSON file, short enough for a message however long or deep it is."""
+    return reprlib.repr(value) if isinstance(value, list | dict | str) else json.dumps(value)
+
+
 def from_flowrefiner(path: Path, time: np.ndarray, trajectories: Sequence[range]) -> Splits:
     """FlowRefiner's split file. Each window it lists becomes one span, so no other window is ever drawn."""
     document = read_json(path)
@@ -127,7 +133,7 @@ def from_flowrefiner(path: Path, time: np.ndarray, trajectories: Sequence[range]
         if type(entry) is int:
             return entry
         if not isinstance(entry, float | str) or not np.isfinite(float(entry)):
-            raise InputError(f"{path} lists {reprlib.repr(entry)}, which is neither a frame's number nor a time")
+            raise InputError(f"{path} lists {_brief(entry)}, which is neither a frame's number nor a time")
         nearest = int(np.abs(time - float(entry)).argmin())
         if abs(time[nearest] - float(entry)) > 1e-6 * max(1, abs(float(entry))):
             raise InputError(f"{path} lists the time {entry}, which the store does not have")
@@ -139,9 +145,7 @@ def from_flowrefiner(path: Path, time: np.ndarray, trajectories: Sequence[range]
             return range(frame(window), frame(window) + length)
         frames = [frame(entry) for entry in window]
         if frames != list(range(frames[0], frames[-1] + 1)):
-            raise InputError(
-                f"{path} lists the window {reprlib.repr(window)}, whose frames are not consecutive in the store"
-            )
+            raise InputError(f"{path} lists the window {_brief(window)}, whose frames are not consecutive in the store")
         return range(frames[0], frames[-1] + 1)
 
     try:
