@@ -1,8 +1,9 @@
-"""The command line. Commands import what they need when they run, so that --help and status start at once."""
+"""The command line. A command only builds its job, which imports what it needs when it runs."""
 
 import typer
 
-from jobs.cli import cluster, data, inference, runs
+from jobs.cli import cluster, parsing
+from jobs.cli.calls import carry_out
 
 app = typer.Typer(
     help="Train flow models on anything from a laptop to a Slurm cluster.",
@@ -10,8 +11,7 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
+    result_callback=carry_out,
 )
-app.add_typer(data.app, name="data")
-app.add_typer(runs.app)
-app.add_typer(inference.app)
+app.add_typer(parsing.app)
 app.add_typer(cluster.app)

@@ -1,4 +1,4 @@
-"""The commands that queue, follow and gather jobs."""
+"""The commands that queue and follow jobs."""
 
 import sys
 from collections import deque
@@ -8,9 +8,10 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from datastore import InputError
-from datastore.common.errors import Failure
+from jobs import planning, recipes
+from jobs.cli import pipeline
 from jobs.cli.options import Json
-from jobs.cluster import control, states
+from jobs.cluster import control, local, states
 from jobs.cluster.folder import JobFolder
 from jobs.output import emit, printable, table
 
@@ -27,14 +28,12 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run one method from raw data to a report, on this machine. An interrupted demo continues."""
-    from jobs.cluster import local, planning
-    from jobs.recipes import find
-
-    pipeline = find(method, ["demo"], beside=Path(__file__))
+    file = str(recipes.find(method, ["demo"], beside=Path(__file__)))
     folder = JobFolder(out or Path("eddyline-demo", method))
-    if not folder.plan_file.exists():
-        planning.plan(folder, [str(pipeline)], planning.Submission("local"), as_pipeline=True).write()
-    elif folder.plan["request"] != [str(pipeline)]:
+    if not folder.is_job():
+        folder = planning.new_folder(folder.path, method)
+        planning.draft(folder, pipeline.read_pipeline(file, [], folder.path), "local", {}, [file]).write()
+    elif Path(folder.plan.request[0]).parts[-2:] != Path(file).parts[-2:]:
         raise InputError(f"{folder.path} holds another job. Choose a new --out.")
     folder.set_cancelled(False)
     local.drive(folder, foreground=True)
@@ -47,15 +46,13 @@ def demo(
 def submit(
     work: Annotated[list[str], Argument(metavar="PIPELINE [VAR=VALUE]... | -- COMMAND...")],
     cluster: Annotated[str | None, Option(help="local, slurm, or a profile's YAML file.")] = None,
-    folder: Annotated[
-        Path | None, Option("--dir", help="The job folder. [default: a new one in eddyline-jobs/]")
-    ] = None,
+    path: Annotated[Path | None, Option("--dir", help="The job folder. [default: a new one in eddyline-jobs/]")] = None,
     nodes: Annotated[int | None, Option(min=1)] = None,
     tasks_per_node: Annotated[int | None, Option(min=1, help="[default: one per GPU]")] = None,
-    gpus_per_node: Annotated[int | None, Option(min=0)] = None,
-    cpus_per_task: Annotated[int | None, Option(min=1)] = None,
-    memory: Annotated[str | None, Option(help="Per node, such as 64G.")] = None,
-    time: Annotated[str | None, Option(help="Per start: minutes, H:MM:SS or D-H:MM:SS.")] = None,
+    gpus_per_node: Annotated[str | None, Option(metavar="[TYPE:]N", help="Such as 4, or a100:4.")] = None,
+    cpus_per_task: Annotated[int | None, Option(min=1, help="[default: a GPU's share of its node, or 4]")] = None,
+    memory: Annotated[str | None, Option(help="Per node, such as 64G. [default: the job's share of the node]")] = None,
+    time: Annotated[str | None, Option(help="Per start: minutes, H:MM:SS or D-H:MM:SS. [default: 4 hours]")] = None,
     partition: str | None = None,
     array: Annotated[int | None, Option(min=1, help="Share the work among this many array tasks.")] = None,
     sweep: Annotated[list[str] | None, Option(metavar="KEY=A,B", help="One task per value; may be repeated.")] = None,
@@ -67,22 +64,33 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Check a command or a pipeline, and queue it on Slurm or on this machine."""
-    given = dict(locals())
-    from jobs.cluster import planning
-    from jobs.cluster.profile import Resources
-
-    resources = {key: given[key] for key in Resources.model_fields if given[key] is not None}
-    submission = planning.Submission(cluster, resources, array, sweep or [])
-    draft = planning.plan(JobFolder(folder or planning.new_folder(work)), work, submission)
-    scripts = states.scheduler(draft.plan).check(draft.folder, draft.plan)
+    given = {
+        "nodes": nodes,
+        "tasks_per_node": tasks_per_node,
+        "gpus_per_node": gpus_per_node,
+        "cpus_per_task": cpus_per_task,
+        "memory": memory,
+        "time": time,
+        "partition": partition,
+        "throttle": throttle,
+    }
+    resources = {name: value for name, value in given.items() if value is not None}
+    folder = planning.new_folder(path, Path(work[0]).stem)
+    if pipeline.is_command(work):
+        draft = planning.draft(folder, pipeline.read_command(work, sweep or [], array), cluster, resources, work)
+    elif array or sweep:
+        raise InputError("--array and --sweep are for one command; a pipeline sets them in its stages")
+    else:
+        draft = planning.draft(folder, pipeline.read_pipeline(work[0], work[1:], folder.path), cluster, resources, work)
     if dry_run:
-        emit({"plan": draft.plan, "scripts": scripts}, as_json, "\n".join(scripts))
+        emit({"plan": draft.plan.model_dump(mode="json"), "scripts": draft.scripts}, as_json, "\n".join(draft.scripts))
         return
     draft.write()
-    _queued(draft.folder, control.retry(draft.folder), wait, as_json)
+    _queue(folder, wait, as_json)
 
 
-def _queued(folder: JobFolder, queued: list[str], wait: bool, as_json: bool) -> None:
+def _queue(folder: JobFolder, wait: bool, as_json: bool) -> None:
+    queued = control.retry(folder)
     text = f"Queued {len(queued)} task(s). Follow them with: eddyline status {printable(str(folder.path))}"
     emit({"dir": str(folder.path), "queued": queued}, as_json, text if queued else "Nothing needs to run.")
     if wait:
@@ -91,19 +99,20 @@ def _queued(folder: JobFolder, queued: list[str], wait: bool, as_json: bool) -> 
 
 
 @app.command()
-def status(folder: Folder, wait: Wait = False, as_json: Json = False) -> None:
+def status(path: Folder, wait: Wait = False, as_json: Json = False) -> None:
     """Show each task's state, with step, loss and ETA, or the first real error."""
-    job = JobFolder(folder)
-    tasks = control.wait(job) if wait else states.snapshot(job)
-    rows = [states.describe(job, task) for task in tasks]
-    emit({"dir": str(job.path), "state": states.overall(tasks), "tasks": rows}, as_json, table(states.condensed(rows)))
+    folder = JobFolder(path)
+    tasks = control.wait(folder) if wait else states.snapshot(folder)
+    rows = [states.describe(task) for task in tasks]
+    whole = {"dir": str(folder.path), "state": states.overall(tasks), "tasks": rows}
+    emit(whole, as_json, table(states.condensed(rows)))
     if wait:
-        control.raise_unless_done(job, tasks)
+        control.raise_unless_done(folder, tasks)
 
 
 @app.command()
 def logs(
-    folder: Folder,
+    path: Folder,
     task: Annotated[
         str | None, Argument(metavar="[TASK]", help="As status names it. [default: the most telling]")
     ] = None,
@@ -112,43 +121,24 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Print the end of a task's log."""
-    job = JobFolder(folder)
-    chosen = states.most_telling(states.snapshot(job), task)
-    path = states.scheduler(job.plan).log(job, chosen.task, chosen.failed_rank if rank is None else rank)
-    if not path.exists():
+    folder = JobFolder(path)
+    chosen = states.most_telling(states.snapshot(folder), task)
+    log = states.scheduler(folder.plan).log(folder, chosen.task, chosen.failed_rank if rank is None else rank)
+    if not log.exists():
         raise InputError(f"{chosen.task.name} has no log yet; it is {chosen.state}")
-    with path.open(encoding="utf-8", errors="replace") as file:
+    with log.open(encoding="utf-8", errors="replace") as file:
         tail = [line.rstrip("\n") for line in deque(file, lines)]
-    emit({"task": chosen.task.name, "log": str(path), "lines": tail}, as_json, "\n".join([f"==> {path} <==", *tail]))
+    emit({"task": chosen.task.name, "log": str(log), "lines": tail}, as_json, "\n".join([f"==> {log} <==", *tail]))
 
 
 @app.command()
-def cancel(folder: Folder, as_json: Json = False) -> None:
+def cancel(path: Folder, as_json: Json = False) -> None:
     """Stop every queued or running task. Training saves first."""
-    names = control.cancel(JobFolder(folder))
+    names = control.cancel(JobFolder(path))
     emit({"cancelled": names}, as_json, f"Cancelled {len(names)} task(s).")
 
 
 @app.command()
-def retry(folder: Folder, wait: Wait = False, as_json: Json = False) -> None:
+def retry(path: Folder, wait: Wait = False, as_json: Json = False) -> None:
     """Queue again what failed or is missing, and whatever waited on it."""
-    job = JobFolder(folder)
-    _queued(job, control.retry(job), wait, as_json)
-
-
-@app.command()
-def collect(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A job folder, a run, or a folder of runs.")],
-    as_json: Json = False,
-) -> None:
-    """Gather all evaluations into one table, and write it as summary.csv, .json and .html."""
-    from jobs.report import summary
-
-    found = summary.gather(folder)
-    files = summary.write(found, folder)
-    missing = "".join(f"\nMISSING {printable(entry['task'])}: {printable(entry['why'])}" for entry in found["missing"])
-    emit(found | {"files": files}, as_json, table(summary.readable(found)) + missing)
-    if found["missing"]:
-        raise Failure(
-            f"the table is partial: {len(found['missing'])} task(s) are missing. `eddyline retry` queues failed ones."
-        )
+    _queue(JobFolder(path), wait, as_json)

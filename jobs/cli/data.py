@@ -1,82 +1,48 @@
 """eddyline data ..."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from datastore import InputError, Store
-from datastore.common.errors import Failure
-from hpc.engine.stop import Stop
-from jobs import launch
-from jobs.cli.options import Json, Overrides, Overwrite, StorePath
-from jobs.output import emit, fields, table
+from datastore.convert.selection import Options
+from jobs import specs
+from jobs.cli.calls import Call
+from jobs.cli.options import Json, Overrides, Overwrite, StorePath, settings
+from jobs.output import emit
 
 app = Typer(help="Make, check and look at stores.", no_args_is_help=True, rich_markup_mode=None)
 
-_LISTED_TRAJECTORIES = 100
+Sources = Annotated[list[Path], Argument(metavar="SOURCE...", help="Files, folders or .tar.gz archives.")]
 
 
-def files_from(params: dict[str, Any]) -> Any:
-    """The origin that the arguments of `convert` describe."""
-    from datastore.convert.readers import Files
-    from datastore.convert.selection import Options
+@app.command()
+def inspect(sources: Sources, as_json: Json = False) -> None:
+    """List what a source holds, and print the command that would convert it."""
+    from datastore.convert.readers import inspection
 
-    given = {key: params[key] for key in Options.model_fields if params.get(key) is not None}
-    given |= {
-        key: [part.strip() for part in given[key].split(",")]
-        for key in ("channels", "stride", "spacing")
-        if key in given
-    }
-    return Files(list(map(Path, params["sources"])), Options.parse(given, "options"))
-
-
-def write_store(origin: Any, store: Path, stop: Stop, overwrite: bool, as_json: bool, shard_mb: float = 128) -> None:
-    from datastore.common.progress import Progress
-    from datastore.convert import writer
-
-    team = launch.team()
-    with Progress("frames", team.rank == 0) as progress:
-        job = writer.Job(team, launch.threads(), overwrite, int(shard_mb * 2**20), progress.update, stop.reason)
-        done = writer.write(origin, store, job)
-    if team.rank == 0:
-        result = summary(Store(store))
-        _show(result | {"shards_written": done["written"], "notes": result["notes"] + done["notes"]}, as_json)
-
-
-def summary(store: Store) -> dict[str, Any]:
-    from datastore.format.splits import starts
-
-    attrs = store.attrs
-    result = {
-        "store": str(store.path),
-        "kind": store.kind,
-        "source": attrs["provenance"]["format"],
-        "frames": len(store),
-    }
-    result |= {"channels": store.channels, "grid": list(store.space), "dtype": store.fields.dtype.name}
-    result |= {key: attrs[key] for key in ("spacing", "periodic", "transposition", "dt", "classes", "parameters")}
-    result["splits"] = {name: len(starts(store.split(name), 1)) for name in attrs["splits"]}
-    result |= {"split_origin": attrs["split_origin"], **(attrs["statistics"] or {})}
-    result |= {"shards": store.fields.shards, "megabytes": round(len(store) * store.fields.frame_bytes / 1e6, 1)}
-    return result | {"trajectories": attrs["trajectories"], "notes": attrs["provenance"]["notes"]}
-
-
-def _show(result: dict[str, Any], as_json: bool) -> None:
-    runs = result["trajectories"]
-    text = fields({k: v for k, v in result.items() if k not in ("notes", "trajectories") and v not in (None, [], {})})
-    if len(runs) > 1:
-        rows = [{"trajectory": i, **run, "frames": "{}:{}".format(*run["frames"])} for i, run in enumerate(runs)]
-        text += "\n\n" + table(rows[:_LISTED_TRAJECTORIES]) + "\n..." * (len(rows) > _LISTED_TRAJECTORIES)
-    emit(result, as_json, text)
+    found = inspection.inspect(sources)
+    emit(found.model_dump(mode="json", exclude=set() if as_json else {"notes"}), as_json, found.text())
 
 
 @app.command()
 def convert(
-    sources: Annotated[list[Path], Argument(metavar="SOURCE...", help="Files, folders or .tar.gz archives.")],
+    sources: Sources,
     store: StorePath,
+    var: Annotated[
+        list[str] | None,
+        Option(metavar="NAME[=a,b,c]", help="A variable to take, with names for its components; may be repeated."),
+    ] = None,
+    dims: Annotated[
+        str | None, Option(metavar="t,x,y,z,c", help="The source's axes: n trajectory, t time, z y x, c component.")
+    ] = None,
+    names: Annotated[str | None, Option(metavar="u,v,w,p", help="Names for the channels of a bare array.")] = None,
+    missing: Annotated[
+        Literal["mask", "refuse"] | None,
+        Option(help="What becomes of missing values. [default: mask those that the source marks, refuse other NaN]"),
+    ] = None,
     channels: Annotated[str | None, Option(help="Channels or columns to keep, such as u,v,w.")] = None,
-    frames: Annotated[str | None, Option(help="START:STOP[:STEP] of the frames; of each run, for RealPDE.")] = None,
+    frames: Annotated[str | None, Option(help="START:STOP[:STEP] of the frames; of each, if there are runs.")] = None,
     crop: Annotated[str | None, Option(help="START:STOP for each axis, in the order z,y,x.")] = None,
     stride: Annotated[str | None, Option(help="Keep every N-th point; one number, or one for each axis.")] = None,
     dt: Annotated[float | None, Option(help="Time per frame, or per step number where files are numbered.")] = None,
@@ -88,13 +54,34 @@ def convert(
     ] = False,
     dataset: Annotated[str | None, Option(help="The rows to keep, by a table's dataset column.")] = None,
     decimal: Annotated[str | None, Option(help="A table's decimal mark, where it is ambiguous.")] = None,
-    shard_mb: Annotated[float, Option(min=0.001, max=4096, help="The size of a shard in MiB.")] = 128,
+    shard_mb: Annotated[float | None, Option(min=0.001, max=4096, help="A shard's size in MiB. [default: 32]")] = None,
+    compress: Annotated[bool, Option("--compress", help="Compress the shards, losslessly.")] = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
-) -> None:
+) -> Call:
     """Convert files into a store. Run it again to continue or repair one. Also runs under mpiexec or srun."""
-    params, stop = dict(locals()), launch.stop_flag()
-    write_store(files_from(params), store, stop, overwrite, as_json, shard_mb)
+    given = {
+        "var": var,
+        "dims": dims,
+        "names": names,
+        "missing": missing,
+        "channels": channels,
+        "frames": frames,
+        "crop": crop,
+        "stride": stride,
+        "dt": dt,
+        "spacing": spacing,
+        "axes": axes,
+        "periodic": periodic,
+        "split_gaps": split_gaps,
+        "dataset": dataset,
+        "decimal": decimal,
+    }
+    options = Options.parse({name: value for name, value in given.items() if value is not None}, "options")
+    job = specs.ConvertJob(
+        sources=sources, store=store, options=options, shard_mb=shard_mb, compress=compress, overwrite=overwrite
+    )
+    return Call(job, as_json)
 
 
 @app.command()
@@ -104,81 +91,50 @@ def simulate(
     overrides: Overrides = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
-) -> None:
+) -> Call:
     """Simulate a flow into a store."""
-    stop = launch.stop_flag()
-    launch.single("data simulate")
-    from datastore.physics.simulation import simulation
-    from jobs.recipes import parse_overrides
-
-    write_store(simulation(flow, parse_overrides(overrides or [])), store, stop, overwrite, as_json)
+    return Call(specs.SimulateJob(flow=flow, store=store, overrides=settings(overrides), overwrite=overwrite), as_json)
 
 
 @app.command()
-def info(store: StorePath, as_json: Json = False) -> None:
+def info(store: StorePath, as_json: Json = False) -> Call:
     """Describe a store."""
-    _show(summary(Store(store)), as_json)
+    return Call(specs.InfoJob(store=store), as_json)
 
 
 @app.command()
-def verify(store: StorePath, as_json: Json = False) -> None:
+def verify(store: StorePath, as_json: Json = False) -> Call:
     """Check every shard against its checksum."""
-    from datastore.format.verify import faults
-
-    opened = Store(store)
-    found = [{"shard": str(fault.file), "problem": fault.problem} for fault in faults(opened, launch.threads())]
-    shards = sum(array.shards for array in opened.arrays.values())
-    emit(
-        {"store": str(store), "shards": shards, "faults": found},
-        as_json,
-        table(found) if found else f"All {shards} shards are intact.",
-    )
-    if found:
-        raise Failure(
-            f"{len(found)} of {shards} shards are bad. Run the command that made the store again to repair them."
-        )
+    return Call(specs.VerifyJob(store=store), as_json)
 
 
 @app.command()
 def split(
     store: StorePath,
-    fractions: Annotated[str | None, Option(help="By time, as train,val,test, such as 0.8,0.1,0.1.")] = None,
+    fractions: Annotated[
+        str | None, Option(help="Train,val,test, such as 0.8,0.1,0.1: by time, or of each class of items.")
+    ] = None,
     val: Annotated[list[str] | None, Option(help="Hold out trajectories, such as re=12675,21600.")] = None,
     test: Annotated[list[str] | None, Option(help="Hold out trajectories, such as aoa=15 or index=1.")] = None,
     file: Annotated[Path | None, Option(help="FlowRefiner's split file.")] = None,
     as_json: Json = False,
-) -> None:
+) -> Call:
     """Set the splits, and with them the training statistics. Nothing is converted again."""
-    from datastore.format import splits
-
-    opened = Store(store)
-    if [bool(fractions), bool(val or test), bool(file)].count(True) != 1:
-        raise InputError("give one of --fractions, --val and --test, or --file")
-    if fractions:
-        opened.set_splits(
-            splits.by_time(opened.trajectories, splits.parse_fractions(fractions)), f"by time, {fractions}"
-        )
-    elif file:
-        if (time := opened.per_frame("time")) is None:
-            raise InputError(f"{store} holds {opened.kind}, which have no times for FlowRefiner's split file to name")
-        opened.set_splits(splits.from_flowrefiner(file, time, opened.trajectories), f"FlowRefiner's file {file.name}")
-    else:
-        origin = f"by trajectory; val: {' '.join(val or ['none'])}; test: {' '.join(test or ['none'])}"
-        opened.set_splits(splits.by_parameter(opened.attrs["trajectories"], val or [], test or []), origin)
-    emit({key: summary(opened).get(key) for key in ("store", "splits", "split_origin", "mean", "std")}, as_json)
+    return Call(specs.SplitJob(store=store, fractions=fractions, val=val or [], test=test or [], file=file), as_json)
 
 
 @app.command()
 def export(
     store: StorePath,
-    folder: Annotated[Path, Argument(metavar="DIR")],
-    layout: Annotated[Literal["fit", "tgv"] | None, Option(help="u_5.020.npy, or img_u_dns0.npy.")] = None,
+    out: Annotated[Path, Argument(metavar="OUT", help="A new folder, or a new file for netcdf.")],
+    format_: Annotated[
+        Literal["npy", "netcdf", "vtk"] | None, Option("--format", help="[default: netcdf for a .nc file, else npy]")
+    ] = None,
+    layout: Annotated[Literal["fit", "tgv"] | None, Option(help="For npy: u_5.020.npy, or img_u_dns0.npy.")] = None,
     as_json: Json = False,
-) -> None:
-    """Write cubes back as FlowRefiner's .npy files."""
-    from datastore.export import export
-
-    emit({"folder": str(folder), "files": export(Store(store), folder, layout)}, as_json)
+) -> Call:
+    """Write a store as FlowRefiner's .npy files, as NetCDF for xarray, or as VTK for ParaView."""
+    return Call(specs.ExportStoreJob(store=store, out=out, format=format_, layout=layout), as_json)
 
 
 @app.command()
@@ -187,15 +143,9 @@ def plot(
     out: Annotated[Path | None, Option(help="A .png, .svg or .pdf. [default: the store's name, here]")] = None,
     frame: Annotated[int | None, Option(min=0, help="[default: the middle one]")] = None,
     as_json: Json = False,
-) -> None:
+) -> Call:
     """Draw slices and spectra, an image grid or a scatter, as fits the store."""
-    from datastore.plot import draw
-
-    out = out or Path(store.resolve().stem + ".png")
-    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"--out {out}: name a .png, .svg or .pdf file")
-    draw(Store(store), frame).savefig(out, dpi=110)
-    emit({"plot": str(out)}, as_json, str(out))
+    return Call(specs.PlotJob(store=store, out=out, frame=frame), as_json)
 
 
 @app.command()
@@ -204,10 +154,6 @@ def fetch(
     folder: Annotated[Path, Argument(metavar="DEST")],
     mirror: Annotated[str | None, Option(help="A URL under which your site keeps the same files.")] = None,
     as_json: Json = False,
-) -> None:
+) -> Call:
     """Download public files into a folder."""
-    from datastore.convert.fetch import REMOTES, fetch
-
-    files = fetch(REMOTES[name], folder, mirror)
-    notes = [f"{r.name} has no published checksum; its SHA-256 is shown." for r in REMOTES[name] if not r.checksum]
-    emit({"files": files, "notes": notes}, as_json, "\n".join(f"{digest}  {path}" for path, digest in files.items()))
+    return Call(specs.FetchJob(name=name, folder=folder, mirror=mirror), as_json)

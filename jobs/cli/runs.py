@@ -1,49 +1,35 @@
-"""The commands that make runs, and that hand them on."""
+"""The commands that make runs, hand them on and report on them."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from datastore import Store
-from jobs import launch
-from jobs.cli.options import AllowMismatch, Json, Nproc, Overrides, Overwrite, RunReference, TimeLimit
+from datastore import InputError
+from jobs import recipes, specs
+from jobs.cli.calls import Call
+from jobs.cli.options import AllowMismatch, Json, Nproc, Overrides, Overwrite, RunReference, TimeLimit, settings
 from jobs.output import emit, table
-from jobs.spawn import fan_out
+from jobs.specs.base import ParallelJob
 
 app = Typer()
 
 
-@app.command()
-def recipes(
+@app.command("recipes")
+def recipes_(
     name: Annotated[str | None, Argument(metavar="[NAME]")] = None, overrides: Overrides = None, as_json: Json = False
 ) -> None:
     """List the shipped recipes and pipelines, or print one recipe fully resolved."""
-    from jobs import recipes
-
     if name and name in recipes.shipped("pipelines", "clusters"):
         path = recipes.CONFIGS / f"{name}.yaml"
         emit(recipes.read_yaml(path), as_json, path.read_text("utf-8").rstrip())
     elif name:
-        recipe = recipes.resolve(name, overrides or [])
-        emit(recipe.model_dump(), as_json, recipes.to_yaml(recipe).rstrip())
+        recipe = recipes.resolve(name, overrides or []).model_dump(mode="json")
+        emit(recipe, as_json, recipes.to_yaml(recipe).rstrip())
     else:
-        names = recipes.shipped() + recipes.shipped("pipelines")
-        rows = [
-            {"name": n, "description": recipes.read_yaml(recipes.CONFIGS / f"{n}.yaml")["description"]} for n in names
-        ]
+        files = {name: recipes.CONFIGS / f"{name}.yaml" for name in recipes.shipped() + recipes.shipped("pipelines")}
+        rows = [{"name": name, "description": recipes.read_yaml(file)["description"]} for name, file in files.items()]
         emit({"recipes": rows}, as_json, table(rows))
-
-
-def request_from(params: dict[str, Any]) -> Any:
-    """The request that the arguments of `train` describe."""
-    from hpc.engine.request import Request
-    from hpc.engine.run import Run
-    from jobs.recipes import resolve
-
-    recipe = resolve(params["recipe"], params["overrides"] or [])
-    switches = {key: params[key] for key in ("init", "overwrite", "allow_mismatch", "profile", "dry_run")}
-    return Request(recipe, Store(params["store"]), Run(Path(params["out"])), **switches)
 
 
 @app.command()
@@ -62,19 +48,22 @@ def train(
     allow_mismatch: AllowMismatch = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
-) -> None:
+) -> Call:
     """Train a recipe. Also runs under torchrun, deepspeed, mpiexec and srun."""
-    params, stop = dict(locals()), launch.stop_flag(time_limit)
-    request = request_from(params)
-    request.recipe.check_ranks(max(nproc, launch.rank_and_size()[1]))
-    if fan_out(nproc):
-        return
-    from hpc.engine.start import train
-    from hpc.methods import method
-
-    placement = launch.meeting()
-    summary = train(request, method(request.recipe.method), placement, stop)
-    emit(summary.model_dump(), as_json, shown=placement.rank == 0)
+    job = specs.TrainJob(
+        recipe=recipe,
+        store=store,
+        out=out,
+        overrides=settings(overrides),
+        nproc=nproc,
+        init=init,
+        time_limit=time_limit,
+        dry_run=dry_run,
+        profile=profile,
+        allow_mismatch=allow_mismatch,
+        overwrite=overwrite,
+    )
+    return Call(job, as_json)
 
 
 @app.command("import")
@@ -84,11 +73,9 @@ def import_(
     stats: Annotated[Path | None, Option(help="The authors' statistics file.")] = None,
     store: Annotated[Path | None, Option(help="The store of the data that the weights were trained on.")] = None,
     as_json: Json = False,
-) -> None:
+) -> Call:
     """Make a run from a checkpoint of the papers' own code."""
-    from hpc.inference.importing import import_checkpoint
-
-    emit(import_checkpoint(checkpoint, out, Store(store) if store else None, stats).model_dump(), as_json)
+    return Call(specs.ImportJob(checkpoint=checkpoint, out=out, stats=stats, store=store), as_json)
 
 
 @app.command()
@@ -97,13 +84,9 @@ def export(
     submission: Annotated[Path, Option(metavar="DIR", help="A new folder for a RealPDE submission.")],
     overrides: Overrides = None,
     as_json: Json = False,
-) -> None:
+) -> Call:
     """Write a forecaster and its adapter as a folder that needs nothing of Eddyline."""
-    from hpc.inference.trained import Trained
-    from jobs.recipes import parse_overrides
-
-    trained = Trained(run, parse_overrides(overrides or []))
-    emit(dict(trained.method.export(trained.recipe, trained.model("cpu", "fp32"), submission)), as_json)
+    return Call(specs.ExportJob(weights=run, submission=submission, overrides=settings(overrides)), as_json)
 
 
 @app.command()
@@ -111,9 +94,38 @@ def report(
     folders: Annotated[list[Path], Argument(metavar="RUN_OR_DIR...")],
     out: Annotated[Path | None, Option(help="[default: report.html in the first folder]")] = None,
     as_json: Json = False,
-) -> None:
+) -> Call:
     """Write one self-contained HTML page about runs or job folders."""
-    from jobs.report.page import write_report
+    return Call(specs.ReportJob(folders=folders, out=out), as_json)
 
-    path = write_report(folders, out or folders[0] / "report.html").resolve()
-    emit({"report": str(path)}, as_json, str(path))
+
+@app.command()
+def collect(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A job folder, a run, or a folder of runs.")],
+    as_json: Json = False,
+) -> Call:
+    """Gather all evaluations into one table, and write it as summary.csv, .json and .html."""
+    return Call(specs.CollectJob(folder=folder), as_json)
+
+
+@app.command()
+def doctor(
+    folder: Annotated[Path, Argument(metavar="[FOLDER]", help="Where to try locking. [default: here]")] = Path(),
+    nproc: Nproc = 1,
+    as_json: Json = False,
+) -> Call:
+    """Say what this node will use and what is wrong. On several ranks, also time an all-reduce."""
+    return Call(specs.DoctorJob(folder=folder, nproc=nproc), as_json)
+
+
+@app.command()
+def run(
+    file: Annotated[Path, Argument(metavar="JOB.json")],
+    nproc: Annotated[int | None, Option(min=1, help="Start this many ranks on this machine.")] = None,
+    as_json: Json = False,
+) -> Call:
+    """Run a job that was saved from Python."""
+    job = specs.load_job(file)
+    if nproc and not isinstance(job, ParallelJob):
+        raise InputError(f"`{job.command}` has no --nproc")
+    return Call(job.changed(nproc=nproc) if nproc else job, as_json)

@@ -1,1 +1,1 @@
-"""Submission: profiles, plans, the Slurm and local schedulers, and the state of what they run."""
+"""Job folders, and the two schedulers that run their tasks: Slurm and this machine."""

@@ -1,152 +1,161 @@
 """The Slurm scheduler: scripts and submission through submitit, and one squeue call for the state of everything."""
 
 import math
+import os
 import re
 import shlex
-import shutil
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from datastore import InputError
 from datastore.common.errors import Failure
-from jobs.child import PYTHON
-from jobs.cluster.folder import JobFolder, Task, stages
-from jobs.launch import minutes
+from jobs.cluster.folder import JobFolder
+from jobs.cluster.plan import Plan, Stage, Task
+from jobs.cluster.profile import Profile
+from jobs.cluster.scheduler import Seen
+from jobs.cluster.site import DEFAULT_MINUTES, Site
+from jobs.cluster.slurm_client import call, environment
+from jobs.cluster.worker import run_task
+from jobs.launch import host
+from jobs.launch.child import PYTHON
+from jobs.launch.stopping import minutes
 
+if TYPE_CHECKING:
+    from submitit import SlurmExecutor
+
+POLL_SECONDS = (5.0, 60.0)
 _ENDED = {
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
 }
-POLL_SECONDS = 30.0
+#: A job is warned a third of its time limit ahead, but no earlier than this.
+_LONGEST_WARNING_SECONDS = 300
+#: Slurm's own MaxArraySize.
+_DEFAULT_ARRAY_LIMIT = 1001
 
 
-def _call(*command: str, script: str | None = None) -> str:
-    if not shutil.which(command[0]):
-        raise InputError(f"{command[0]} is not on the PATH. Run this on a login node, or use --cluster local.")
-    done = subprocess.run(command, input=script, capture_output=True, text=True)
-    if done.returncode:
-        reason = " ".join(done.stderr.split())
-        raise InputError(f"Slurm refuses the job: {reason}") if script else Failure(f"{command[0]} failed: {reason}")
-    return done.stdout
+def _job_name(plan: Plan, stage: str) -> str:
+    return f"{stage}-{plan.id}"
 
 
-def _job_name(plan: dict[str, Any], stage: str) -> str:
-    return f"{stage}-{plan['id']}"
+def _executor(folder: JobFolder, plan: Plan, stage: Stage, dependency: str | None = None) -> "SlurmExecutor":
+    from submitit import SlurmExecutor
 
-
-def _executor(folder: JobFolder, plan: dict[str, Any], task: Task, dependency: str | None) -> Any:
-    import submitit
-
-    profile, resources = plan["profile"], task.resources
-    limit = math.ceil(minutes(resources["time"]))
-    delay = profile["signal_delay"] or min(300, 20 * limit)
+    asked = stage.resources
+    limit = math.ceil(minutes(asked.time)) if asked.time else DEFAULT_MINUTES
+    delay = asked.signal_delay or min(_LONGEST_WARNING_SECONDS, 60 * limit // 3)
     if delay >= 60 * limit:
         raise InputError(f"signal_delay={delay} s leaves nothing of a {limit}-minute limit")
-    srun = ["--kill-on-bad-exit=1", *profile["srun"]]
-    srun += [f"--mpi={profile['mpi']}"] * (task.command == "data convert" and task.ranks > 1)
-    # From Slurm 22.05, srun no longer takes this from sbatch.
-    srun += [f"--cpus-per-task={resources['cpus_per_task']}"] * bool(resources["cpus_per_task"])
-    executor = submitit.SlurmExecutor(folder.logs, python=shlex.join(PYTHON))
+    # Under a site's SBATCH_EXPORT=NONE, srun would drop what the setup lines have prepared.
+    srun = ["--kill-on-bad-exit=1", "--export=ALL", *asked.srun]
+    if stage.command == "data convert" and asked.ranks > 1:
+        srun.append(f"--mpi={asked.mpi}")
+    if asked.cpus_per_task:  # from Slurm 22.05, srun no longer takes this from sbatch
+        srun.append(f"--cpus-per-task={asked.cpus_per_task}")
+    setup = list(asked.setup)
+    if plan.import_path:
+        setup.append(
+            f'export PYTHONPATH={shlex.quote(os.pathsep.join(plan.import_path))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+        )
+    executor = SlurmExecutor(folder.logs, python=shlex.join(PYTHON))
     executor.update_parameters(
-        job_name=_job_name(plan, task.stage),
+        job_name=_job_name(plan, stage.name),
         time=limit,
         signal_delay_s=delay,
-        nodes=resources["nodes"],
-        ntasks_per_node=resources["tasks_per_node"],
-        gpus_per_node=resources["gpus_per_node"] or None,
-        cpus_per_task=resources["cpus_per_task"],
-        mem=resources["memory"],
-        partition=resources["partition"],
-        array_parallelism=resources["throttle"],
-        **{key: profile[key] for key in ("account", "qos", "constraint", "setup")},
+        nodes=asked.nodes,
+        ntasks_per_node=asked.tasks,
+        gpus_per_node=asked.gpus_per_node or None,
+        cpus_per_task=asked.cpus_per_task,
+        mem=None if asked.memory == "site" else asked.memory,
+        partition=asked.partition,
+        array_parallelism=asked.throttle,
+        account=asked.account,
+        qos=asked.qos,
+        constraint=asked.constraint,
+        setup=setup,
         dependency=dependency,
         wckey=None,
         stderr_to_stdout=True,
         srun_args=srun,
-        additional_parameters={"requeue": True, "kill_on_invalid_dep": "yes", **profile["sbatch"]},
+        additional_parameters={"requeue": True, "kill_on_invalid_dep": "yes", **asked.sbatch},
     )
     return executor
 
 
-def check(folder: JobFolder, plan: dict[str, Any]) -> list[str]:
-    """Each stage's script, after Slurm has said that it would accept it."""
-    from submitit.helpers import clean_env
-
+def prepare(folder: JobFolder, plan: Plan) -> list[str]:
+    """Fits each stage to its partition, and gives its script once Slurm has said that it would accept it."""
     if not str(folder.path).isprintable() or set(str(folder.path)) & set("%\\'\""):
         raise InputError(
             f"Slurm cannot write logs under {str(folder.path)!r}: no %, quote, \\ or line break. Pass another --dir."
         )
-    limit, scripts = _array_limit(), []
-    for tasks in stages(plan).values():
-        executor = _executor(folder, plan, tasks[0], None)
-        if len(tasks) > 1 and limit > 1:
-            executor.parameters["map_count"] = min(len(tasks), limit)
+    site = Site.ask(lambda what: call(plan.profile, "scontrol", "--all", "--oneliner", "show", what))
+    limit, scripts = _array_limit(plan.profile), []
+    for stage in plan.stages:
+        stage.resources = site.fit(stage.resources)
+        executor = _executor(folder, plan, stage)
+        if len(stage.tasks) > 1 and limit > 1:
+            executor.parameters["map_count"] = min(len(stage.tasks), limit)
         script = executor._make_submission_file_text(executor._submitit_command_str, "")
-        with clean_env():
-            _call("sbatch", "--test-only", script=script)
-        about = f"# Stage {tasks[0].stage}: {len(tasks)} task(s), after: {', '.join(tasks[0].after) or 'nothing'}"
-        scripts.append(f"{script}{about}\n# First task: {['eddyline', *tasks[0].arguments]!r}\n")
+        call(stage.resources, "sbatch", "--test-only", script=script)
+        about = f"# Stage {stage.name}: {len(stage.tasks)} task(s), after: {', '.join(stage.after) or 'nothing'}"
+        scripts.append(f"{script}{about}\n# First task: {['eddyline', *stage.tasks[0].arguments]!r}\n")
     return scripts
 
 
-def _array_limit() -> int:
-    settings = _call("scontrol", "show", "config")
-    return max(1, min(map(int, re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", settings)), default=1001))
+def _array_limit(profile: Profile) -> int:
+    limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", call(profile, "scontrol", "show", "config"))
+    return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_LIMIT))
 
 
 def queue(folder: JobFolder, wanted: list[Task], active: list[Task]) -> None:
     """Submits `wanted` stage by stage. Each waits for the new and the still `active` tasks of the stages before it."""
-    from submitit.core.utils import FailedJobError
-    from submitit.helpers import clean_env
-
-    from jobs.cluster.worker import run_task
-
     for task in wanted:
         folder.forget(task)
-    limit, ids = _array_limit(), folder.ids()
+    limit, ids = _array_limit(folder.plan.profile), folder.ids()
     awaited = {stage: [ids[task.name] for task in active if task.stage == stage] for stage in folder.stages}
-    for stage in folder.stages:
-        tasks, previous = [task for task in wanted if task.stage == stage], None
-        for first in range(0, len(tasks), limit):
-            names = [task.name for task in tasks[first : first + limit]]
-            before = [job for other in tasks[0].after for job in awaited[other]]
-            # Pieces of one array run in turn, so that the throttle holds for the whole.
-            conditions = [f"afterok:{':'.join(before)}"] * bool(before) + [f"afterany:{previous}"] * bool(previous)
-            executor = _executor(folder, folder.plan, tasks[0], ",".join(conditions) or None)
-            try:
-                with clean_env():
-                    jobs = executor.map_array(run_task, [str(folder.path)] * len(names), names)
-            except FailedJobError as error:
-                raise Failure(
-                    f"Slurm refused stage {stage}: {' '.join(str(error).split())} `eddyline retry` queues the rest."
-                ) from error
-            folder.add_ids({name: job.job_id for name, job in zip(names, jobs, strict=True)})
-            previous = jobs[0].job_id.partition("_")[0]
-            awaited[stage].append(previous)
+    for stage in folder.plan.stages:
+        names = [task.name for task in wanted if task.stage == stage.name]
+        before = [job for other in stage.after for job in awaited[other]]
+        conditions = [f"afterok:{':'.join(before)}"] if before else []
+        turn: list[str] = []
+        for first in range(0, len(names), limit):
+            array = _submit(folder, stage, names[first : first + limit], ",".join(conditions + turn))
+            awaited[stage.name].append(array)
+            turn = [f"afterany:{array}"]  # pieces of one array run in turn, so that the throttle holds for the whole
 
 
-def poll(folder: JobFolder) -> dict[str, tuple[str, str]]:
-    """(pending, running or ended; Slurm's reason or state) for each task that Slurm still remembers."""
+def _submit(folder: JobFolder, stage: Stage, names: list[str], dependency: str) -> str:
+    """Queues these tasks as one array, and gives its id."""
+    from submitit.core.utils import FailedJobError
+
+    executor = _executor(folder, folder.plan, stage, dependency or None)
+    try:
+        with host.environment(environment(stage.resources)):  # submitit takes no environment of its own
+            jobs = executor.map_array(run_task, [str(folder.path)] * len(names), names)
+    except FailedJobError as error:
+        reason = " ".join(str(error).split())
+        raise Failure(f"Slurm refused stage {stage.name}: {reason} `eddyline retry` queues the rest.") from error
+    folder.add_ids({name: job.job_id for name, job in zip(names, jobs, strict=True)})
+    return jobs[0].job_id.partition("_")[0]
+
+
+def poll(folder: JobFolder) -> dict[str, Seen]:
+    """Each task that Slurm still remembers."""
     ids = folder.ids()
     if not ids:
         return {}
     names = ",".join(_job_name(folder.plan, stage) for stage in folder.stages)
-    listing = _call("squeue", "--noheader", "--all", "--array", "--states=all", f"--name={names}", "--format=%i|%T|%r")
+    options = ["--noheader", "--all", "--array", "--states=all", f"--name={names}", "--format=%i|%T|%r"]
     known = {}
-    for job, state, reason in (line.split("|", 2) for line in listing.splitlines()):
+    # For a named cluster, squeue adds a line with that name.
+    for job, state, reason in re.findall(r"^(\S+?)\|(\w+)\|(.*)$", call(folder.plan.profile, "squeue", *options), re.M):
         if state in _ENDED or reason == "DependencyNeverSatisfied":
-            known[job] = ("ended", state)
+            known[job] = Seen("ended", state)
+        elif state.startswith(("PENDING", "REQUEUE")):
+            known[job] = Seen("pending", "" if reason == "None" else reason)
         else:
-            known[job] = ("pending", reason) if state.startswith(("PENDING", "REQUEUE")) else ("running", "")
+            known[job] = Seen("running")
     return {name: known[job] for name, job in ids.items() if job in known}
 
 
@@ -154,8 +163,9 @@ def stop(folder: JobFolder, tasks: Sequence[Task]) -> None:
     """Cancels later stages first, so that none starts in the meantime."""
     ids = folder.ids()
     if jobs := [ids[task.name] for task in reversed(tasks) if task.name in ids]:
-        _call("scancel", "--quiet", *jobs)
+        call(folder.plan.profile, "scancel", "--quiet", *jobs)
 
 
 def log(folder: JobFolder, task: Task, rank: int) -> Path:
+    """Where submitit has srun put one rank's output."""
     return folder.logs / f"{folder.ids().get(task.name)}_{rank}_log.out"

@@ -1,4 +1,4 @@
-"""What each Slurm task runs: the command as a child, whose stop at a time limit becomes a requeue."""
+"""What each Slurm task runs: its job in a child process, whose stop at a time limit becomes a requeue."""
 
 import os
 import signal
@@ -7,57 +7,67 @@ import sys
 import time
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from datastore.common import atomic_io
-from datastore.common.errors import InputError
-from jobs import outcome
-from jobs.child import Child, forward_signals
-from jobs.cluster.folder import JobFolder, Task
+from jobs.cluster.folder import JobFolder
+from jobs.cluster.plan import Task
+from jobs.launch import stopping
+from jobs.launch.child import Child, signal_all
+from jobs.launch.outcome import Outcome, failed
+
+
+class _Restarts(BaseModel):
+    """How far a task had come at its last requeue, and how many starts in a row have added nothing."""
+
+    progress: int = 0
+    idle: int = 0
 
 
 def run_task(path: str, name: str) -> None:
     """Never returns: a return would make submitit record a success, whatever had happened."""
     children: list[Child] = []
-    received = forward_signals(lambda: children)
-    folder = JobFolder(Path(path))
-    task, rank = folder.tasks[name], int(os.environ["SLURM_PROCID"])
-    record = folder.record(task, rank)
-    if folder.done(task):
-        sys.exit(0)
-    if absent := [other.name for stage in task.after for other in folder.stages[stage] if not folder.done(other)]:
-        atomic_io.write_json(record, outcome.failed(f"{absent[0]}, which it waits for, is not done", secondary=True))
-        sys.exit(1)
-    # MPI's link to Slurm is an inherited file descriptor.
-    children.append(Child(f"rank {rank}", task.arguments, record, {}, cwd=folder.plan["cwd"], close_fds=False))
-    for number in received[:1]:
-        children[0].process.send_signal(number)
-    children[0].process.wait()
-    ending = children[0].outcome() or {}
-    if ending["state"] == "stopped" and signal.SIGTERM not in received and not folder.cancelled():
-        ending = _requeue(folder, task, ending)
-    elif not record.exists() and signal.SIGTERM in received:
-        ending["secondary"] = True
-    atomic_io.write_json(record, ending)
+    with stopping.forwarding(lambda number: signal_all(children, number)) as received:
+        folder = JobFolder(Path(path))
+        task, rank = folder.tasks[name], int(os.environ["SLURM_PROCID"])
+        record = folder.record(task, rank)
+        if folder.done(task):
+            sys.exit(0)
+        awaited = [other for stage in folder.stages[task.stage].after for other in folder.stages[stage].tasks]
+        if absent := [other.name for other in awaited if not folder.done(other)]:
+            failed(f"{absent[0]}, which it waits for, is not done", secondary=True).write(record)
+            sys.exit(1)
+        # MPI's link to Slurm is an inherited file descriptor.
+        arguments = folder.arguments(task, rank)
+        children.append(Child(f"rank {rank}", arguments, record, {}, cwd=folder.plan.cwd, close_fds=False))
+        if received:  # it came before there was a child
+            signal_all(children, received[0])
+        outcome = children[0].wait()
+        if outcome.state == "stopped" and signal.SIGTERM not in received and not folder.cancelled():
+            outcome = _requeue(folder, task, outcome)
+        elif not record.exists() and signal.SIGTERM in received:
+            outcome.secondary = True
+        outcome.write(record)
     # After a pre-emption Slurm requeues by itself. With status 0, a mere signal would release later stages.
-    sys.exit(0 if ending["state"] == "done" or ending.get("requeued") else 1)
+    sys.exit(0 if outcome.state == "done" or outcome.requeued else 1)
 
 
-def _requeue(folder: JobFolder, task: Task, ending: outcome.Outcome) -> outcome.Outcome:
+def _requeue(folder: JobFolder, task: Task, stopped: Outcome) -> Outcome:
     """Queues the job again, unless restarts have stopped getting anywhere. The first rank to arrive does it."""
-    restart, notes = int(os.environ.get("SLURM_RESTART_COUNT", 0)), folder.record(task, "restarts")
+    job = folder.ids().get(task.name, os.environ["SLURM_JOB_ID"])
+    requeued = stopped.model_copy(update={"requeued": True})
     try:
-        with atomic_io.locked(notes.with_suffix(".lock"), "another rank is requeueing"):
-            before = atomic_io.read_json(notes) if notes.exists() else {"restart": -1, "progress": 0, "idle": 0}
-            if before["restart"] == restart:
-                return ending | {"requeued": True}
-            idle = before["idle"] + 1 if ending["progress"] <= before["progress"] else 0
-            if idle > folder.plan["profile"]["max_restarts"]:
-                return outcome.failed(f"{idle} starts in a row made no progress; ask for more --time")
-            atomic_io.write_json(notes, {"restart": restart, "progress": ending["progress"], "idle": idle})
-            job = folder.ids().get(task.name, os.environ["SLURM_JOB_ID"])
-            print(f"{time.strftime('%F %T')}  Requeueing job {job}.", flush=True)
-            done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, process_group=0)
-    except InputError:
-        return ending | {"requeued": True}
+        folder.record(task, f"requeue-{job}-{os.environ.get('SLURM_RESTART_COUNT', 0)}").touch(exist_ok=False)
+    except FileExistsError:
+        return requeued
+    notes = folder.record(task, "restarts")
+    before = _Restarts.model_validate(atomic_io.read_json(notes)) if notes.exists() else _Restarts()
+    idle = before.idle + 1 if stopped.progress <= before.progress else 0
+    if idle > folder.plan.profile.max_restarts:
+        return failed(f"{idle} starts in a row made no progress; ask for more --time")
+    atomic_io.write_json(notes, _Restarts(progress=stopped.progress, idle=idle).model_dump())
+    print(f"{time.strftime('%F %T')}  Requeueing job {job}.", flush=True)
+    done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, process_group=0)
     if done.returncode > 0:
-        return outcome.failed(f"{ending['error']} Slurm would not requeue it: {done.stderr.strip()}")
-    return ending | {"requeued": True}
+        return failed(f"{stopped.error} Slurm would not requeue it: {done.stderr.strip()}")
+    return requeued

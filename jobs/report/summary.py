@@ -1,173 +1,239 @@
 """One table from many evaluations: the mean and spread over seeds, with whatever is missing named."""
 
-import csv
-import io
 import math
 import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pydantic import BaseModel
 
 from datastore import InputError
-from datastore.common import atomic_io
+from hpc.engine.evaluator import Row
+from hpc.engine.run import Run
+from hpc.inference.results import EvaluationResult, read_result
 from jobs.cluster import states
 from jobs.cluster.folder import JobFolder
-from jobs.output import cell, columns, score_rows
-from jobs.report.html import render
+from jobs.cluster.plan import Task
+from jobs.output import columns
+
+if TYPE_CHECKING:
+    import pandas
 
 _SCORING = ("evaluate", "replay")
 _SUMMARISING = ("collect", "report")
-_READABLE_ROWS = 400
 _NAMED_RUNS = 6
 
-#: The labels that an evaluation's rows get, and the evaluation.
-Entry = tuple[dict[str, Any], dict[str, Any]]
+Labels = dict[str, Any]
+#: Merges a task's finished parts into the file that they named. Parts that end together on a network file system may
+#: each have missed the others' files.
+MergeParts = Callable[[JobFolder, Task, Path], None]
 
 
-def gather(folder: Path) -> dict[str, Any]:
-    job = JobFolder(folder)
-    entries, missing = _from_job(job) if job.plan_file.exists() else _from_runs(folder)
-    if not entries and not missing:
-        raise InputError(f"{folder} holds no evaluations. Run `eddyline evaluate` first.")
-    groups: dict[str, list[Any]] = {}
-    for labels, result in entries:
-        for row in result["rows"]:
-            full = (
-                labels
-                | {"split": result["split"]}
-                | ({"in_sample": True} if result["in_sample"] else {})
-                | row["labels"]
-            )
-            groups.setdefault(repr(full), [full]).append(row["values"])
-    rows = []
-    for labels, *members in groups.values():
-        values, spread = members[0], {}
-        if len(members) > 1:
-            moments = {name: _moments([member.get(name) for member in members]) for name in columns(members)}
-            values, spread = ({name: pair[i] for name, pair in moments.items()} for i in (0, 1))
-        rows.append({"labels": labels, "n": len(members), "values": values, "spread": spread})
-    return {"complete": not missing, "missing": missing, "rows": rows}
+class Missing(BaseModel):
+    """A task or a run whose scores are not in the table."""
+
+    task: str
+    why: str
 
 
-def _moments(values: list[Any]) -> tuple[float | None, float | None]:
-    """The mean and the sample standard deviation. One score that was not finite leaves both undefined."""
-    if None in values:
-        return None, None
-    mean = math.fsum(values) / len(values)
-    return mean, math.sqrt(math.fsum((v - mean) ** 2 for v in values) / (len(values) - 1))
+class SummaryRow(BaseModel):
+    """The mean of each score over `n` seeds, and for n > 1 its sample standard deviation."""
+
+    labels: Labels
+    n: int
+    values: dict[str, int | float | None]
+    spread: dict[str, float | None]
 
 
-def _from_job(folder: JobFolder) -> tuple[list[Entry], list[dict[str, str]]]:
-    tasks = [found for found in states.snapshot(folder) if found.task.command not in _SUMMARISING]
-    missing = [
-        {"task": t.task.name, "why": f"{t.state}: {t.why}" if t.why else t.state} for t in tasks if t.state != "done"
-    ]
-    whole: dict[str, list[states.TaskState]] = {}
-    for found in tasks:
-        if found.task.command in _SCORING:
-            whole.setdefault(repr((found.task.stage, found.task.labels)), []).append(found)
-    entries = []
-    for parts in whole.values():
-        if any(part.state != "done" for part in parts):
-            continue
-        task, paths = parts[0].task, {Path(folder.plan["cwd"], part.result["path"]) for part in parts}
-        if len(paths) > 1:
-            missing.append(
-                {"task": task.stage, "why": "its parts scored different weights, as the run was still training"}
-            )
-        elif result := atomic_io.read_json(*paths) if min(paths).exists() else _merge(folder, task.arguments):
-            entries.append(({"stage": task.stage} | {k: v for k, v in task.labels.items() if k != "seed"}, result))
-        else:
-            missing.append({"task": task.name, "why": f"{min(paths)} has been removed"})
-    return entries, missing
+class Summary(BaseModel):
+    """What summary.json holds."""
+
+    complete: bool
+    missing: list[Missing]
+    rows: list[SummaryRow]
+    notes: list[str]
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The labels, n, the means, and each spread as NAME_std."""
+        import pandas
+
+        spreads = [{f"{name}_std": value for name, value in row.spread.items()} for row in self.rows]
+        pairs = zip(self.rows, spreads, strict=True)
+        return pandas.DataFrame([row.labels | {"n": row.n} | row.values | spread for row, spread in pairs])
 
 
-def _merge(folder: JobFolder, arguments: list[str]) -> dict[str, Any] | None:
-    """Parts that end together on a network file system may each have missed the others' files."""
-    from contextlib import chdir
-
-    from jobs.cli.inference import evaluation_from
-    from jobs.cluster.commands import Command
-
-    with chdir(folder.plan["cwd"]):
-        return evaluation_from(Command.parse(arguments).params).merge()
+class _Member(NamedTuple):
+    run: str
+    result: EvaluationResult
 
 
-def _from_runs(folder: Path) -> tuple[list[Entry], list[dict[str, str]]]:
-    """Runs whose recipe, store and settings differ only in the seed form one group."""
+@dataclass
+class _Group:
+    """The evaluations of one experiment, by the digest of their weights."""
+
+    labels: Labels
+    members: dict[str, _Member] = field(default_factory=dict)
+
+    @property
+    def results(self) -> list[EvaluationResult]:
+        return [member.result for member in self.members.values()]
+
+    def runs(self) -> str:
+        names = [member.run for member in self.members.values()]
+        if len(names) > _NAMED_RUNS:
+            names[_NAMED_RUNS - 1 :] = [f"{len(names) - _NAMED_RUNS + 1} more"]
+        return " + ".join(names)
+
+
+@dataclass
+class _Gathered:
+    groups: dict[str, _Group] = field(default_factory=dict)
+    missing: list[Missing] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, labels: Labels, run: str, result: EvaluationResult) -> None:
+        group = self.groups.setdefault(repr((labels, result.experiment)), _Group(labels))
+        first = group.members.setdefault(result.weights, _Member(run, result))
+        if first.result is not result:
+            self.notes.append(f"{run} has the same weights as {first.run}, so they count once.")
+
+
+def runs_in(folder: Path) -> list[Run]:
+    """The folder if it is a run, and the runs up to two levels below it."""
+    records = sorted(file for depth in ("", "*/", "*/*/") for file in folder.glob(f"{depth}run.json"))
+    return [run for run in (Run(record.parent) for record in records) if run.exists()]
+
+
+def runs_of(folder: JobFolder) -> list[Run]:
+    """The runs that a job folder's tasks have begun."""
+    return [run for run in (Run(Path(task.run)) for task in folder.tasks.values() if task.run) if run.exists()]
+
+
+def results_of(run: Run) -> dict[Path, EvaluationResult]:
+    """A run's evaluations by their files, oldest first. Any other file that lies among them is passed over."""
+    found = {}
+    for file in sorted(run.evaluations.glob("[!.]*.json"), key=lambda file: file.stat().st_mtime_ns):
+        if b'"eddyline_format"' in file.read_bytes():
+            found[file] = read_result(file)
+    return found
+
+
+def gather(folder: Path, merge_parts: MergeParts) -> Summary:
+    """The table of a job folder, a run or a folder of runs. Only the seeds of one experiment share a row."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    groups: dict[str, list[tuple[Path, dict[str, Any]]]] = {}
-    missing = []
-    for record in sorted(file for depth in ("", "*/", "*/*/") for file in folder.glob(f"{depth}run.json")):
-        run, about = record.parent, atomic_io.read_json(record)
-        files = sorted(run.glob("evaluations/[!.]*.json"), key=lambda file: file.stat().st_mtime_ns)
-        unmerged = [parts for parts in run.glob("evaluations/*.parts") if not parts.with_suffix(".json").exists()]
-        missing += [{"task": str(parts), "why": "the evaluation is unfinished"} for parts in unmerged]
-        missing += [{"task": str(run), "why": "it has no evaluation"}] * (not files and not unmerged)
-        trained = {key: value for key, value in about["recipe"].items() if key not in ("seed", "engine")}
-        latest = {}
-        for result in map(atomic_io.read_json, files):
-            latest[
-                repr((trained, about["store"], *(result[key] for key in ("store", "split", "settings", "choice"))))
-            ] = result
-        for key, result in latest.items():
-            groups.setdefault(key, []).append((run, result))
-    entries = []
-    for members in groups.values():
-        names = [os.path.relpath(run, folder) if run != folder else run.resolve().name for run, _ in members]
-        if len(names) > _NAMED_RUNS:  # each member carries the label, so its length must not grow with their number
-            names[_NAMED_RUNS - 1 :] = [f"{len(names) - _NAMED_RUNS + 1} more"]
-        for _, result in members:
-            labels = {"run": " + ".join(names), "store": Path(result["store"]).name} | result["changed"]
-            entries.append((labels | ({"weights": result["choice"]} if result["choice"] else {}), result))
-    return entries, missing
+    job, found = JobFolder(folder), _Gathered()
+    if job.is_job():
+        _from_job(job, merge_parts, found)
+    else:
+        _from_runs(runs_in(folder), folder, found)
+    if not found.groups and not found.missing:
+        raise InputError(f"{folder} holds no evaluations. Run `eddyline evaluate` first.")
+    _tell_apart(found.groups.values())
+    rows = [row for group in found.groups.values() for row in _rows(group)]
+    return Summary(complete=not found.missing, missing=found.missing, rows=rows, notes=list(dict.fromkeys(found.notes)))
 
 
-def readable(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    """The first rows, with `mean ± spread` cells. Nobody reads more; the CSV and JSON files have them all."""
+def _from_job(folder: JobFolder, merge_parts: MergeParts, found: _Gathered) -> None:
+    tasks = [task for stage in folder.plan.stages if stage.command not in _SUMMARISING for task in stage.tasks]
+    wholes: dict[str, list[states.TaskState]] = {}
+    for state in states.snapshot(folder, tasks):
+        if state.state != "done":
+            why = f"{state.state}: {state.why}" if state.why else state.state
+            found.missing.append(Missing(task=state.task.name, why=why))
+        if folder.stages[state.task.stage].command in _SCORING:
+            wholes.setdefault(repr((state.task.stage, state.task.labels)), []).append(state)
+    if not wholes:  # it only trains, and its runs may have been evaluated since
+        runs = runs_of(folder)
+        _from_runs(runs if any(map(results_of, runs)) else [], folder.plan.cwd, found)
+    for parts in wholes.values():
+        if any(part.state != "done" for part in parts):
+            continue
+        task, (path, *others) = parts[0].task, {folder.plan.cwd / part.result["path"] for part in parts}
+        if others:
+            why = "its parts scored different weights, or timed them on different devices"
+            found.missing.append(Missing(task=task.stage, why=why))
+            continue
+        if not path.exists() and path.with_suffix(".parts").exists():
+            merge_parts(folder, task, path)
+        if not path.exists():
+            found.missing.append(Missing(task=task.name, why=f"{path} has been removed"))
+            continue
+        result = read_result(path)
+        labels = {"stage": task.stage} | {key: value for key, value in task.labels.items() if key != "seed"}
+        found.add(labels, _name(Path(result.run), folder.path), result)
+
+
+def _from_runs(runs: Sequence[Run], folder: Path, found: _Gathered) -> None:
+    for run in runs:
+        results = results_of(run)
+        unmerged = [parts for parts in run.evaluations.glob("*.parts") if not parts.with_suffix(".json").exists()]
+        found.missing += [Missing(task=str(parts), why="the evaluation is unfinished") for parts in unmerged]
+        if not results and not unmerged:
+            found.missing.append(Missing(task=str(run.path), why="it has no evaluation"))
+        latest = {result.experiment: result for result in results.values()}
+        for result in latest.values():
+            found.add({}, _name(run.path, folder), result)
+    for group in found.groups.values():
+        first = group.results[0]
+        group.labels = {"run": group.runs(), "store": Path(first.store).name} | first.changed
+        if first.choice:
+            group.labels["weights"] = first.choice
+
+
+def _name(run: Path, folder: Path) -> str:
+    """The run's path from the nearest folder that holds both it and `folder`, or its own name if it is that."""
+    run, folder = run.absolute(), folder.absolute()
+    shared = Path(os.path.commonpath([run, folder]))
+    return run.resolve().name if run == shared else str(run.relative_to(shared))
+
+
+#: What is added to the labels of groups that would look alike, in turn, as far as it differs among them.
+_DISTINCTIONS: list[Callable[[_Group], Labels]] = [
+    lambda group: {"run": group.runs()},
+    lambda group: group.results[0].changed,
+    lambda group: {"step": max(result.step for result in group.results)},
+    lambda group: {"store": group.results[0].store},
+    lambda group: {"experiment": group.results[0].experiment[:8]},
+]
+
+
+def _tell_apart(groups: Iterable[_Group]) -> None:
+    for distinction in _DISTINCTIONS:
+        alike: dict[str, list[_Group]] = {}
+        for group in groups:
+            alike.setdefault(repr((group.labels, group.results[0].split)), []).append(group)
+        for several in alike.values():
+            if len(several) > 1 and len({repr(distinction(group)) for group in several}) > 1:
+                for group in several:
+                    group.labels = group.labels | distinction(group)
+
+
+def _rows(group: _Group) -> list[SummaryRow]:
+    labels = group.labels | {"split": group.results[0].split}
+    if any(result.in_sample for result in group.results):
+        labels["in_sample"] = True
+    lines: dict[str, list[Row]] = {}
+    for result in group.results:
+        for row in result.rows:
+            lines.setdefault(repr(row.labels), []).append(row)
     rows = []
-    for row in summary["rows"][:_READABLE_ROWS]:
-        spread = {name: f"{cell(row['values'][name])} ± {s:.2g}" for name, s in row["spread"].items() if s is not None}
-        rows.append({"labels": row["labels"] | {"n": row["n"]}, "values": row["values"] | spread})
-    names = sorted(columns([row["labels"] for row in rows]), key=lambda name: name == "n")
-    rows = [dict.fromkeys(names) | row for row in score_rows(rows)]
-    if (more := len(summary["rows"]) - len(rows)) > 0:
-        rows.append({names[0]: f"{more:,} more rows in summary.csv"})
+    for seeds in lines.values():
+        values, spread = seeds[0].values, {}
+        if len(seeds) > 1:
+            names = columns([seed.values for seed in seeds])
+            pairs = {name: _mean_and_deviation([seed.values.get(name) for seed in seeds]) for name in names}
+            values = {name: mean for name, (mean, _) in pairs.items()}
+            spread = {name: deviation for name, (_, deviation) in pairs.items()}
+        rows.append(SummaryRow(labels=labels | seeds[0].labels, n=len(seeds), values=values, spread=spread))
     return rows
 
 
-def _as_text(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula; a leading apostrophe keeps it text."""
-    if isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r")):
-        try:
-            float(value)
-        except ValueError:
-            return "'" + value
-    return value
-
-
-def write(summary: dict[str, Any], folder: Path) -> list[str]:
-    rows, text = summary["rows"], io.StringIO()
-    labels, scores = (columns([row[part] for row in rows]) for part in ("labels", "values"))
-    spreads = columns([row["spread"] for row in rows])
-    writer = csv.writer(text)
-    writer.writerow(map(_as_text, [*labels, "n", "complete", *scores, *(f"{name}_std" for name in spreads)]))
-    for row in rows:
-        about = [*(_as_text(row["labels"].get(name)) for name in labels), row["n"], summary["complete"]]
-        writer.writerow([*about, *map(row["values"].get, scores), *map(row["spread"].get, spreads)])
-    files = [folder / f"summary.{suffix}" for suffix in ("csv", "json", "html")]
-    atomic_io.write_text(files[0], text.getvalue())
-    atomic_io.write_json(files[1], summary)
-    atomic_io.write_text(files[2], render(folder.resolve().name, [section(summary, folder)]))
-    return list(map(str, files))
-
-
-def section(summary: dict[str, Any], folder: Path) -> dict[str, Any]:
-    warnings = [f"Partial: {entry['task']} is missing ({entry['why']})." for entry in summary["missing"]]
-    text = ["Mean ± standard deviation over n seeds."]
-    return {
-        "title": f"Results in {folder.resolve().name}",
-        "warnings": warnings,
-        "text": text,
-        "table": readable(summary),
-    }
+def _mean_and_deviation(values: list[Any]) -> tuple[float | None, float | None]:
+    """The deviation is the sample's. One score that was not finite leaves both undefined."""
+    if None in values:
+        return None, None
+    mean = math.fsum(values) / len(values)
+    return mean, math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1))

@@ -46,4 +46,4 @@ def commands(scratch):
         )
         row(what, interleaved(lambda: command(*arguments))[0], "s", most=most)  # noqa: B023
     if on_slurm:
-        cli(f"--name=evaluate-{job.plan['id']}", program=["scancel"])
+        cli(f"--name=evaluate-{job.plan.id}", program=["scancel"])

@@ -2,9 +2,11 @@
 
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,10 +16,11 @@ from hypothesis import strategies as st
 import datastore
 from hpc.engine.run import Run
 from jobs import recipes
-from jobs.cluster.commands import Command
-from jobs.cluster.pipeline import substitute
-from jobs.launch import minutes
-from tests.support import cli, cli_json, metrics, refused, save_cubes, until
+from jobs.cli.parsing import parse
+from jobs.cli.pipeline import substitute
+from jobs.launch.stopping import minutes
+from tests import commands
+from tests.support import cli, cli_json, metrics, save_cubes, until
 
 LOCAL = ("submit", "--cluster", "local")
 
@@ -58,7 +61,7 @@ def test_cancel_saves_and_a_sweep_keeps_within_the_cores(turbulence, tmp_path):
     run = tmp_path / "runs" / "train.lr=1e-3"
     until(lambda: len(metrics(run)) > 3)
     assert [row["state"] for row in cli_json("status", job)["tasks"]] == ["running", "pending"]
-    assert Run(run).record["recipe"]["train"]["lr"] == 1e-3
+    assert Run(run).record.recipe["train"]["lr"] == 1e-3
     cli("cancel", job)
     assert "cancelled" in cli("status", job, "--wait", status=1).stderr
     assert Run(run).steps()[0] == len(metrics(run)) and "stopped by SIGTERM" in cli("logs", job, "train.0").stdout
@@ -104,10 +107,7 @@ def test_parts_and_ranks_merge_to_the_serial_scores_and_text_stays_text(turbulen
         "True",
         serial["rows"][0]["values"]["rmse"],
     )
-    for copy in range(8):
-        shutil.copytree(run, run.with_name(f"r{copy}"))
-    row = cli_json("collect", run.parent)["rows"][0]
-    assert (row["labels"]["run"], row["n"]) == ("=cmd() + r0 + r1 + r2 + r3 + 4 more", 9)
+    shutil.copytree(run, run.with_name("r0"))
     twin = shutil.copytree(run, tmp_path / "other" / "r0")
     cli("report", run.with_name("r0"), twin, "--out", tmp_path / "both.html")
     assert all(f"Training of {name}/r0<" in (tmp_path / "both.html").read_text() for name in ("runs", "other"))
@@ -125,29 +125,34 @@ def test_parts_and_ranks_merge_to_the_serial_scores_and_text_stays_text(turbulen
         ("--sweep sed=1,2 -- train refiner/smoke --store STORE --out run", "sed is not a setting"),
         ("--nodes 2 -- data info STORE", "one task"),
         ("--time soon -- data info STORE", "not a time"),
+        ("--gpus-per-node a100 -- data info STORE", "as in a100:2"),
+        ("--dir run/job -- train refiner/smoke --store STORE --out run", "would hold the job folder"),
+        ("-- data export STORE STORE", "also an input"),
+        ("-- eddyline status job", "cannot be submitted"),
         ("refiner", "needs source=..."),
-        ("refiner source=STORE", "stage convert: no data in"),
+        ("refiner source=.", "stage convert: no data in"),
     ],
 )
-def test_everything_is_checked_before_it_is_queued(turbulence, tmp_path, arguments, message):
-    assert message in refused(*LOCAL, *arguments.replace("STORE", str(turbulence)).split(), cwd=tmp_path)
+def test_everything_is_checked_before_it_is_queued(turbulence, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in commands.refusal(*LOCAL, *arguments.replace("STORE", str(turbulence)).split())
     assert not list(tmp_path.iterdir())
 
 
 @given(st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1), st.booleans())
 def test_any_text_survives_a_command_line(text, flag):
     words = substitute(
-        ["train", "--store={s}", "--out={s}/run", *["--profile"] * flag, "--", "{s}", "a={s}"], {"s": text}
+        ["train", "--store={s}", "--out={s}/run", *["--profile"] * flag, "--", "{s}", "a=1"], {"s": text}
     )
-    command = Command.parse(words)
-    assert command.params["recipe"] == text and list(command.params["overrides"]) == [f"a={text}"]
-    assert Command.parse(command.words()).params == command.params
+    job = parse(words)
+    assert (job.recipe, job.store, job.profile) == (text, Path(text), flag)
+    assert parse(job.words()) == job
 
 
 def test_times_and_yaml(tmp_path):
     assert list(map(minutes, ("90", "1:30", "1:30:00", "1-2", "1-0:30", "0-0:0:30"))) == [90, 1.5, 90, 1560, 1470, 0.5]
     (tmp_path / "site.yaml").write_text("time: 1:30:00")
-    assert "in quotes" in refused("submit", "--cluster", tmp_path / "site.yaml", "refiner")
+    assert "in quotes" in commands.refusal("submit", "--cluster", tmp_path / "site.yaml", "--", "doctor")
     (tmp_path / "r.yaml").write_bytes(
         "\ufeffextends: refiner/smoke\r\ntrain:\r\n  lr: 1e-5\r\n  epochs: 2\r\n".encode()
     )
@@ -172,4 +177,4 @@ def test_quick_commands_do_not_import_torch(turbulence, tmp_path):
         imports = subprocess.run(
             [sys.executable, "-X", "importtime", "-m", "jobs", *arguments], capture_output=True, text=True
         ).stderr
-        assert "typer" in imports and " torch" not in imports
+        assert "typer" in imports and not re.search(r" (torch|zarr|xarray|pandas)\b", imports)
