@@ -1,7 +1,7 @@
 """The part of a source that the user asked for: channels, frames, crop and stride, and the trajectories in it."""
 
 import dataclasses
-import itertools
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -9,11 +9,13 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from datastore.common.errors import InputError
 from datastore.common.settings import Settings
-from datastore.convert.source import Layout, Source
+from datastore.convert import timeline
+from datastore.convert.source import Layout, Region, Source
+from datastore.format.metadata import Trajectory, axis_names
 
-#: A gap of more steps than this starts a new trajectory; a shorter one means that files are missing.
-LONGEST_GAP = 10
 MAX_FRAMES = 50_000_000
+#: The time steps of a store's trajectories may differ by this share.
+_SAME_STEP = 0.02
 
 
 class Options(Settings):
@@ -68,6 +70,7 @@ class Options(Settings):
 
 
 def parse_slice(text: str, option: str) -> slice:
+    """Reads START:STOP[:STEP]. `option` is named if the text is something else."""
     try:
         cut = slice(*(int(part) if part.strip() else None for part in text.split(":")))
     except (ValueError, TypeError):
@@ -92,19 +95,39 @@ class Selection:
         if not 0 < whole.frames <= MAX_FRAMES:
             raise InputError(f"the source has {whole.frames:,} frames; a store holds from 1 to {MAX_FRAMES:,}")
         self.layout = dataclasses.replace(whole, notes=list(whole.notes))
+        if options.missing == "mask" and whole.kind in ("images", "points"):
+            raise InputError(f"--missing mask is for fields on a grid, and the source holds {whole.kind}")
+        if options.missing:
+            self.layout.masked = options.missing == "mask"
         self._choose_channels(options.channels or whole.channels)
         self._choose_region(whole, options)
         self._choose_frames(whole, options)
         source.check(self.frames, self.channels)
 
-    def read(self, frames: range) -> np.ndarray:
-        out = np.empty((len(frames), len(self.channels), *self.layout.space), self.layout.dtype)
+    def read(self, frames: range, region: Region = ()) -> np.ndarray:
+        """Some of the store's frames as (frame, channel, *space), whole or within one slice for each of its axes."""
+        cuts, shape = self._in_source(region)
+        out = np.empty((len(frames), len(self.channels), *shape), self.layout.dtype)
         with np.errstate(over="ignore"):  # a float64 beyond float32 becomes infinite, which the writer reports
-            self.source.read(self.frames[frames.start : frames.stop], self.channels, self.region, out)
+            self.source.read(self.frames[frames.start : frames.stop], self.channels, cuts, out)
+        return out
+
+    def read_constants(self, trajectory: int, region: Region = ()) -> np.ndarray:
+        """The constant fields of one of the store's trajectories, as float32 (constant, *space)."""
+        cuts, shape = self._in_source(region)
+        out = np.empty((len(self.layout.constants), *shape), np.float32)
+        with np.errstate(over="ignore"):
+            self.source.read_constants(self._source_trajectories[trajectory], cuts, out)
         return out
 
     def where(self, frame: int, channel: int) -> str:
+        """The place in the user's files of one of the store's frames and channels."""
         return self.source.where(int(self.frames[frame]), self.channels[channel])
+
+    def _in_source(self, region: Region) -> tuple[Region, tuple[int, ...]]:
+        """A region of the store's grid as one of the source's, and its shape."""
+        spans = [span[cut] for span, cut in zip(self._spans, region, strict=True)] if region else self._spans
+        return tuple(slice(span.start, span[-1] + 1, span.step) for span in spans), tuple(map(len, spans))
 
     def _choose_channels(self, names: list[str]) -> None:
         known = self.source.layout.channels
@@ -114,70 +137,95 @@ class Selection:
         self.layout.channels = list(names)
 
     def _choose_region(self, whole: Layout, options: Options) -> None:
-        dims = len(whole.space)
+        dims, layout = len(whole.space), self.layout
         if not dims and (options.crop or options.stride != [1]):
             raise InputError("--crop and --stride need a grid, and a point set has none; use --frames")
         crops = _per_axis((options.crop or ":").split(","), dims, "--crop")
         strides = _per_axis(options.stride, dims, "--stride")
-        spans = []
-        for n, text, stride in zip(whole.space, crops, strides, strict=True):
-            cut = parse_slice(text, "--crop")
-            if max(abs(cut.start or 0), abs(cut.stop or 0)) > n or not range(n)[cut]:
-                raise InputError(f"--crop {text} does not fit an axis of {n} points (the grid is {whole.space})")
-            spans.append(range(n)[cut][::stride])
-        self.region = tuple(slice(span.start, span.stop, span.step) for span in spans)
-        self.layout.space = tuple(map(len, spans))
-        spacing = _per_axis(options.spacing or whole.spacing or [1.0], dims, "--spacing")
-        self.layout.spacing = [h * span.step for h, span in zip(spacing, spans, strict=True)]
-        periods = whole.periods or [None] * dims
-        wraps = [len(span) * span.step == period for span, period in zip(spans, periods, strict=True)]
-        if options.periodic:
-            wraps = [axis in options.periodic for axis in "zyx"[3 - dims :]]
-        self.layout.periods = [len(span) if wrap else None for span, wrap in zip(spans, wraps, strict=True)]
+        spacings = _per_axis(options.spacing or whole.spacing or [1.0], dims, "--spacing")
+        self._spans: list[range] = []
+        layout.spacing, layout.periods, layout.walls, layout.coordinates = [], [], [], []
+        for axis, (name, n) in enumerate(zip(axis_names(dims), whole.space, strict=True)):
+            cut = parse_slice(crops[axis], "--crop")
+            cropped = range(n)[cut]
+            if max(abs(cut.start or 0), abs(cut.stop or 0)) > n or not cropped:
+                raise InputError(f"--crop {crops[axis]} does not fit an axis of {n} points (the grid is {whole.space})")
+            span = cropped[:: strides[axis]]
+            self._spans.append(span)
+
+            wraps = bool(whole.periods and len(span) * span.step == whole.periods[axis])
+            if options.periodic:
+                wraps = name in options.periodic
+            layout.periods.append(len(span) if wraps else None)
+            low, high = whole.walls[axis] if whole.walls and not wraps else (False, False)
+            layout.walls.append((low and cropped.start == 0, high and cropped.stop == n))
+
+            points = whole.coordinates[axis] if whole.coordinates and not options.spacing else None
+            layout.coordinates.append(None if points is None else points[span])
+            if points is not None and 1 < len(span) < n:
+                layout.spacing.append(float(np.ptp(points[span])) / (len(span) - 1))
+            else:
+                layout.spacing.append(spacings[axis] * span.step)
+        layout.space = tuple(map(len, self._spans))
 
     def _choose_frames(self, whole: Layout, options: Options) -> None:
         cut = parse_slice(options.frames or ":", "--frames")
-        spans = [range(*entry["frames"])[cut] for entry in whole.trajectories] or [range(whole.frames)[cut]]
+        given = [Trajectory.model_validate(entry) for entry in whole.trajectories]
+        spans = [trajectory.frames[cut] for trajectory in given] or [range(whole.frames)[cut]]
         self.frames = np.concatenate([np.arange(span.start, span.stop, span.step) for span in spans])
         layout = self.layout
         layout.frames = len(self.frames)
         if not layout.frames:
             raise InputError(f"--frames {options.frames} selects nothing")
-        if whole.label is not None:
-            layout.label = whole.label[self.frames]
-        if whole.splits is not None:
-            layout.splits = {
-                name: [range(*self._moved(s.start, s.stop)) for s in v] for name, v in whole.splits.items()
-            }
-        moved = [entry | {"frames": self._moved(*entry["frames"])} for entry in whole.trajectories]
-        layout.trajectories = [entry for entry in moved if range(*entry["frames"])]
-        if whole.time is None:
-            return
-        layout.time = whole.time[self.frames]
+        layout.label = None if whole.label is None else whole.label[self.frames]
+        layout.time = None if whole.time is None else whole.time[self.frames]
         layout.dt = whole.dt * (cut.step or 1) if whole.dt else None
-        if not whole.trajectories:
-            self._find_trajectories(whole.time, cut.step or 1, options.split_gaps)
 
-    def _moved(self, start: int, stop: int) -> list[int]:
-        return np.searchsorted(self.frames, [start, stop]).tolist()
+        # For each of the store's trajectories: which of the source's it comes from, and its frames in the store.
+        parts = [(index, moved) for index, each in enumerate(given) if (moved := self._moved(each.frames))]
+        if layout.time is not None and (not given or (not whole.dt and whole.kind in ("cubes", "runs"))):
+            parts = self._cut_at_gaps(layout.time, parts or [(0, range(layout.frames))], options.split_gaps)
+        self._source_trajectories = [index for index, _ in parts] or [0]
+        layout.trajectories = [
+            Trajectory(start=frames.start, stop=frames.stop, parameters=given[index].parameters if given else {})
+            for index, frames in parts
+        ]
+        if whole.splits is not None:
+            starts = np.array([frames.start for _, frames in parts], int)
+            layout.splits = {
+                name: [piece for span in some for piece in _cut_at(self._moved(span), starts)]
+                for name, some in whole.splits.items()
+            }
 
-    def _find_trajectories(self, all_times: np.ndarray, every: int, split_gaps: bool) -> None:
-        """Cuts at gaps in time, and sets the time step from what is left."""
-        layout, time = self.layout, all_times[self.frames]
-        gaps = np.diff(time)
-        step = np.diff(all_times).min(initial=np.inf) * every
-        steps = gaps / step
-        breaks = np.flatnonzero(steps > 1.2)  # a fifth of a step allows for times that were rounded in file names
-        for index in breaks:
-            if steps[index] <= LONGEST_GAP + 0.5 and not split_gaps:
+    def _moved(self, frames: range) -> range:
+        """The store's frames that come from these of the source."""
+        return range(*np.searchsorted(self.frames, [frames.start, frames.stop]).tolist())
+
+    def _cut_at_gaps(self, time: np.ndarray, parts: list[tuple[int, range]], split: bool) -> list[tuple[int, range]]:
+        """Cuts trajectories at gaps in time, and sets the time step from what is left."""
+        found: list[tuple[int, range]] = []
+        steps: list[tuple[float, range]] = []
+        for index, frames in parts:
+            stretches, step = timeline.divide(time[frames], split, partial(self._where_within, frames))
+            found += [(index, frames[stretch.start : stretch.stop]) for stretch in stretches]
+            steps += [(step, frames)] if step else []
+        if len(found) > len(parts):
+            self.layout.notes.append(f"Gaps in time separate {len(found)} trajectories.")
+        for step, frames in steps:
+            if abs(step / steps[0][0] - 1) > _SAME_STEP:
                 raise InputError(
-                    f"frames are missing between t = {time[index]:g} ({self.where(int(index), 0)}) and t = "
-                    f"{time[index + 1]:g}, where the step is {step:g}. Add them, or pass --split-gaps to start a new "
-                    "trajectory at each gap."
+                    f"the time step is {steps[0][0]:g} in {self.where(steps[0][1].start, 0)}, but {step:g} in "
+                    f"{self.where(frames.start, 0)}, and a store has one. Convert each into its own store."
                 )
-        edges = [0, *(breaks + 1).tolist(), len(time)]
-        layout.trajectories = [{"frames": list(pair)} for pair in itertools.pairwise(edges)]
-        if len(breaks):
-            layout.notes.append(f"Gaps in time separate {len(breaks) + 1} trajectories.")
-        if len(breaks) < len(gaps):
-            layout.dt = float(f"{np.delete(gaps, breaks).mean():.9g}")
+        if steps:
+            mean = np.average([step for step, _ in steps], weights=[len(frames) for _, frames in steps])
+            self.layout.dt = timeline.tidy_step(float(mean), time)
+        return found
+
+    def _where_within(self, frames: range, position: int) -> str:
+        return self.where(frames[position], 0)
+
+
+def _cut_at(span: range, starts: np.ndarray) -> list[range]:
+    inner = starts[(span.start < starts) & (starts < span.stop)].tolist()
+    return [range(start, stop) for start, stop in zip([span.start, *inner], [*inner, span.stop], strict=True)]

@@ -111,7 +111,7 @@ DAMAGE = {
     "v_9.990.npy is tr": lie_about_size,
     "v_9.990.npy is t": lambda path: np.save(path, np.full((2, 2, 2), None)),
     "v_9.990.npy holds NaN": lambda path: np.save(path, np.where(np.load(path) > 1, np.nan, 0)),
-    "v_9.990.npy holds NaN or inf": lambda path: np.save(path, np.full((12, 16, 20), 1e300)),
+    "v_9.990.npy holds infinite": lambda path: np.save(path, np.full((12, 16, 20), 1e300)),
 }
 
 

@@ -35,7 +35,7 @@ def cutout(path, spelling, frames=range(4), variables="up", step=1, dataset="iso
 
 @pytest.mark.parametrize("spelling", ["old", "web", "giverny"])
 def test_each_jhtdb_spelling_over_several_files(tmp_path, spelling, monkeypatch):
-    monkeypatch.setattr("datastore.convert.readers.jhtdb._SLAB_BYTES", 2 * FIELDS[0, :3, 0].nbytes)
+    monkeypatch.setattr("datastore.convert.readers.variable.PIECE_BYTES", 2 * FIELDS[0, :3, 0].nbytes)
     files = [
         cutout(tmp_path / "isotropic1024coarse (1).h5", spelling, range(2, 4), "u"),
         cutout(tmp_path / "download", spelling, range(3), "u"),
@@ -73,12 +73,12 @@ def test_jhtdb_refusals(tmp_path):
             convert(list(files), tmp_path / "s", **options)
         assert not (tmp_path / "s" / "zarr.json").exists()
 
-    other = cutout(tmp_path / "mhd.h5", "web", dataset="mhd1024")
+    other = cutout(tmp_path / "mixing.h5", "web", dataset="mixing")
     fails("--dt", other)
     assert convert(other, tmp_path / "ok", dt=0.0025).dt == 0.0025
     with h5py.File(other, "a") as file:
-        file["ycoor"][3] += CELL / 3
-    fails("ycoor is unevenly", other, dt=1)
+        file["ycoor"][3] = 0
+    fails("ycoor must hold 10 rising", other, dt=1)
     velocity = cutout(tmp_path / "u.h5", "web", variables="u")
     fails("pressure at t = 0.006", velocity, cutout(tmp_path / "p.h5", "web", range(3), "p"))
     fails("different regions", velocity, cutout(tmp_path / "p.h5", "web", variables="p", step=2))

@@ -13,7 +13,7 @@ from datastore.convert.readers.file import File
 
 def claims(file: File) -> bool:
     compressed = file.head.startswith(b"\x1f\x8b") and tarfile.is_tarfile(file.path)
-    return compressed or file.head[257:262] == b"ustar" or file.path.name.lower().endswith((".tar.gz", ".tgz"))
+    return compressed or file.head[257:262] == b"ustar" or file.name.lower().endswith((".tar.gz", ".tgz"))
 
 
 def unpack(path: Path, folder: Path) -> Path:

@@ -8,17 +8,23 @@ import numpy as np
 
 from datastore.common.errors import InputError
 
-NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
+#: Digits, perhaps grouped in threes, with either decimal mark.
+NUMBER = re.compile(r"[-+−]?(\d+(?:[.,]\d{3})*(?:,\d+|\.\d*)?|[.,]\d+)([eE][-+]?\d+)?")
+#: How a missing value is written.
+BLANKS = ("", "nan", "NaN", "NAN", "-nan", "NA", "N/A", "#N/A")
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 #: Python's `float` takes nan, inf and 1_000 too, which these characters cannot spell.
 _FOREIGN = re.compile(r"[^-+\d.eE\0]")
+#: Stands for a missing cell while the others are checked. It overflows to infinity.
+_GAP = "9e999999"
 
 
 def _floats(text: str, mark: str) -> np.ndarray:
     """The numbers in cells that are joined by NUL. Raises ValueError if any cell is something else."""
     grouping = "," if mark == "." else "."
     if grouping in text:
-        text = re.sub(rf"(?<=\d)[{grouping}](?=\d{{3}}(?!\d))", "", text)
+        grouped = rf"(?<![\d.,])[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+(?!\d)"
+        text = re.sub(grouped, lambda match: match[0].replace(grouping, ""), text)
     plain = text.replace(",", ".").replace("−", "-")
     if grouping in text or _FOREIGN.search(plain):
         raise ValueError(text)
@@ -26,13 +32,15 @@ def _floats(text: str, mark: str) -> np.ndarray:
 
 
 class Cells:
-    def __init__(self, path: Path, names: list[str]) -> None:
-        self._path, self._names = path, names
+    """The cells of the columns `names`. With `gaps`, a blank one is NaN; otherwise it is an error."""
+
+    def __init__(self, path: Path, names: list[str], gaps: bool) -> None:
+        self._path, self._names, self._gaps = path, names, gaps
         self._blocks: list[tuple[np.ndarray, str]] = []
 
     def add(self, lines: list[int], cells: list[str]) -> None:
         """Some rows' line numbers, and their cells row by row."""
-        text = "\0".join(cells)
+        text = "\0".join([_GAP if cell in BLANKS else cell for cell in cells] if self._gaps else cells)
         if text.count("\0") >= len(cells):
             raise InputError(f"{self._path} has NUL bytes near line {lines[0]}. Save it as CSV UTF-8.")
         self._blocks.append((np.array(lines), text))
@@ -46,6 +54,7 @@ class Cells:
         return ((line, cell) for block in blocks for line, _, cell in self._each(*block) if mark in cell)
 
     def decimal_mark(self, delimiter: str) -> str:
+        """The mark that the cells show to be the decimal one. If they leave a doubt, that is an error."""
         point, comma = (next(self._with(mark), None) for mark in ".,")
         if point and comma:
             raise InputError(
@@ -60,7 +69,7 @@ class Cells:
         return mark
 
     def values(self, mark: str) -> np.ndarray:
-        """(row, column)."""
+        """The numbers as float64 (row, column), with `mark` as the decimal mark."""
         found = [np.empty(0)]
         for lines, text in self._blocks:
             try:
@@ -68,7 +77,8 @@ class Cells:
             except ValueError:
                 self._name_the_fault(lines, text, mark)
                 raise
-        return np.concatenate(found).reshape(-1, len(self._names))
+        values = np.concatenate(found).reshape(-1, len(self._names))
+        return np.where(values == np.inf, np.nan, values) if self._gaps else values
 
     def _name_the_fault(self, lines: np.ndarray, text: str, mark: str) -> None:
         for line, name, cell in self._each(lines, text):

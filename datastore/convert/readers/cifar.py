@@ -37,7 +37,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def claims(file: File) -> bool:
-    return bool(_NAME.fullmatch(file.path.name))
+    return bool(_NAME.fullmatch(file.name))
 
 
 def _batch(path: Path) -> tuple[np.ndarray, np.ndarray]:

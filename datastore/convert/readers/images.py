@@ -1,21 +1,31 @@
-"""Folders of pictures: {train,val,test}/<class>/*.png or .jpg."""
+"""Pictures: in one folder or in one for each class, with or without train, val and test above those."""
 
+import io
 import os
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
 
 from datastore.common.errors import InputError
+from datastore.convert.readers import naming
 from datastore.convert.readers.file import File
 from datastore.convert.selection import Options
 from datastore.convert.source import Layout, Region, Source
 from datastore.format.splits import NAMES
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+SUFFIXES = frozenset((".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"))
+_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP")
+_PNG = b"\x89PNG"
+#: Where a PNG's header has the bits per sample. Pillow keeps only the upper 8 of a colour picture's 16.
+_PNG_DEPTH = 24
+_TIFF_DEPTH_TAG = 258
 
 
 def image_layout(
@@ -29,53 +39,98 @@ def image_layout(
 
 
 @lru_cache(maxsize=4096)
-def _names(folder: str) -> tuple[str, str]:
-    return Path(folder).parent.name.lower(), Path(folder).name
+def _place(folder: str) -> tuple[str | None, str]:
+    """The split and the class that an absolute folder names."""
+    above, name = Path(folder).parent.name, Path(folder).name
+    if split := naming.SPLIT_WORDS.get(above.lower()):
+        return split, name
+    split = naming.SPLIT_WORDS.get(name.lower())
+    return split, above if split else name
 
 
-def _place(path: Path) -> tuple[str, str]:
-    """The split and the class that a file's folders name."""
-    return _names(os.path.dirname(os.path.join(os.getcwd(), path)))
+@lru_cache(maxsize=4096)
+def _below_split(folder: str) -> bool:
+    return Path(folder).parent.name.lower() in naming.SPLIT_WORDS
+
+
+def in_split_folder(file: File) -> bool:
+    """Whether a file lies in SPLIT/CLASS/, which shows a picture to be data and no figure."""
+    return _below_split(os.path.join(os.getcwd(), file.parent))
 
 
 def claims(file: File) -> bool:
-    if _place(file.path)[0] not in NAMES:
-        return False
-    return file.suffix in (".png", ".jpg", ".jpeg") or file.head.startswith((b"\x89PNG", b"\xff\xd8\xff"))
+    return file.suffix in SUFFIXES or file.head.startswith((_PNG, b"\xff\xd8\xff"))
 
 
-def _natural(text: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
+def _as_shown(path: Path, content: bytes) -> "Image.Image":
+    """The picture in RGB as a viewer shows it: upright, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    picture: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    bits = content[_PNG_DEPTH] if picture.format == "PNG" else 8
+    if picture.format == "TIFF":
+        bits = np.max(picture.getexif().get(_TIFF_DEPTH_TAG, 8))
+    if bits > 8 or picture.mode.startswith(("I", "F")):
+        raise InputError(f"{path} has more than 8 bits per channel. Save such values as arrays, in .npy or HDF5 files.")
+    if picture.format != "MPO" and getattr(picture, "is_animated", False):  # a camera's MPO adds only previews
+        raise InputError(f"{path} holds several pictures. Save each in a file of its own.")
+    picture.load()
+    if picture.info:
+        ImageOps.exif_transpose(picture, in_place=True)
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-@contextmanager
-def _picture(path: Path) -> Iterator[Image.Image]:
+def _picture(path: Path) -> "Image.Image":
+    from PIL import Image
+
     try:
-        with Image.open(path, formats=("PNG", "JPEG")) as picture:
-            if picture.mode.startswith(("I", "F")):
-                raise InputError(f"{path} has more than 8 bits per channel")
-            yield picture
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        with open(path, "rb", buffering=0) as file:
+            return _as_shown(path, file.read())
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} is not a readable picture: {error}") from error
 
 
 class Pictures(Source):
+    """RGB pictures of one size, in order of split and of name."""
+
     def __init__(self, files: list[Path], options: Options) -> None:
-        places = {path: _place(path) for path in files}
-        self.files = sorted(files, key=lambda p: (NAMES.index(places[p][0]), _natural(p.stem), places[p][1]))
-        classes = sorted({name for _, name in places.values()}, key=_natural)
+        here, keyed = os.getcwd(), []
+        for path in files:
+            folder, name = os.path.split(os.path.join(here, path))
+            split, label = _place(folder)
+            keyed.append(
+                (naming.split_rank(split), naming.natural(name.rpartition(".")[0] or name), label, split, path)
+            )
+        keyed.sort(key=lambda entry: entry[:3])
+        self.files = [path for *_, path in keyed]
+        classes = sorted({label for _, _, label, _, _ in keyed}, key=naming.natural)
         numbers = {name: number for number, name in enumerate(classes)}
-        labels = np.array([numbers[places[path][1]] for path in self.files])
-        counts = Counter(split for split, _ in places.values())
-        with _picture(self.files[0]) as picture:
-            self.layout = image_layout("image-folders", picture.size[::-1], labels, classes, counts)
+        labels = np.array([numbers[label] for _, _, label, _, _ in keyed])
+        splits = [split for *_, split, _ in keyed]
+        counts = Counter(split or "train" for split in splits)
+        self.layout = image_layout("image-folders", _picture(self.files[0]).size[::-1], labels, classes, counts)
+        if not any(splits):
+            self.layout.splits = None
 
     def read(self, frames: np.ndarray, channels: Sequence[int], region: Region, out: np.ndarray) -> None:
-        for frame, target in zip(frames, out, strict=True):
-            with _picture(self.files[frame]) as picture:
-                if picture.size[::-1] != self.layout.space:
-                    raise InputError(f"{self.files[frame]} is {picture.size} pixels, unlike {self.files[0]}")
-                target[...] = np.asarray(picture.convert("RGB"))[region].transpose(2, 0, 1)[list(channels)]
+        height, width = self.layout.space
+        pixels = bytearray()
+        for frame in frames.tolist():
+            picture = _picture(self.files[frame])
+            if picture.size != (width, height):
+                raise InputError(
+                    f"{self.files[frame]} is {picture.width}×{picture.height} pixels, but {self.files[0]} is "
+                    f"{width}×{height}. Bring the pictures to one size first."
+                )
+            pixels += picture.tobytes()
+        values = np.frombuffer(pixels, np.uint8).reshape(len(frames), height, width, 3)
+        for column, channel in enumerate(channels):
+            out[:, column] = values[(slice(None), *region, channel)]
+
+    def where(self, frame: int, channel: int) -> str:
+        return str(self.files[frame])
 
 
 scan = Pictures

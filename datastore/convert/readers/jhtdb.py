@@ -2,136 +2,199 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import h5py
 import numpy as np
 
 from datastore.common.errors import InputError
 from datastore.convert import geometry
-from datastore.convert.readers.file import File, hdf5, stored
+from datastore.convert.readers import hdf5, quantities
+from datastore.convert.readers.contents import Field
+from datastore.convert.readers.file import File
+from datastore.convert.readers.variable import Container, Recent, Variable, plain
 from datastore.convert.selection import Options
 from datastore.convert.source import Layout, Region, Source
+from datastore.format.metadata import Axis, Channel
 
-_NAME = re.compile(r"(?:(u|p)(?=\d{5})|(velocity|pressure)_)(\d+)", re.IGNORECASE)
-_SLAB_BYTES = 1 << 20
+#: The channels of each quantity, in the store's order.
+_CHANNELS = {
+    "velocity": ["u", "v", "w"],
+    "pressure": ["p"],
+    "magnetic": ["bx", "by", "bz"],
+    "vectorpotential": ["ax", "ay", "az"],
+    "temperature": ["T"],
+    "density": ["rho"],
+}
+_OLD_LETTERS = {"u": "velocity", "p": "pressure", "b": "magnetic", "a": "vectorpotential"}
+_NAME = re.compile(rf"(?:([upba])(?=\d{{5}})|({'|'.join(_CHANNELS)})(?:_?field)?_)(\d+)", re.IGNORECASE)
 _MISSING = np.float32(-999.9)
-_KNOWN = "isotropic1024coarse"
-_KNOWN_ID, _KNOWN_CELL, _KNOWN_VISCOSITY = 4, 2 * math.pi / 1024, 0.000185
+
+
+class _Published(NamedTuple):
+    """What JHTDB says of a dataset, and its files do not."""
+
+    #: The time between stored frames.
+    step: float
+    viscosity: float
+    #: The points a side of a periodic box of 2π; None for any other domain.
+    side: int | None
+
+
+_PUBLISHED = {
+    "isotropic1024coarse": _Published(0.002, 0.000185, 1024),
+    "mhd1024": _Published(0.0025, 0.00011, 1024),
+    "channel": _Published(0.0065, 0.00005, None),
+}
+#: The old service knew a dataset by a number, and counted the solver's steps, ten to a stored frame.
+_OLD_DATASETS = {4: "isotropic1024coarse"}
+_OLD_STEPS_A_FRAME = 10
 
 
 def claims(file: File) -> bool:
     return any(map(_NAME.fullmatch, file.datasets))
 
 
-class _Grid(NamedTuple):
+class _Cutout(NamedTuple):
+    """The part of a dataset that one file covers. Each list is in the order z, y, x."""
+
     dataset: str
     shape: tuple[int, ...]
-    origin: list[float]
-    spacing: list[float] | None
+    #: The first point's index, from 0, and the indices from one point to the next; None where the file does not say.
+    starts: list[int | None]
+    steps: list[int | None]
+    coordinates: list[np.ndarray | None]
+
+    def differs(self, other: "_Cutout") -> str | None:
+        """How the two differ, if they do."""
+        if self[:2] != other[:2]:
+            return f"{self.shape} of {self.dataset}, and {other.shape} of {other.dataset}"
+        for axis, name in enumerate("zyx"):
+            for ours, theirs in ((self.starts[axis], other.starts[axis]), (self.steps[axis], other.steps[axis])):
+                if ours is not None and theirs is not None and ours != theirs:
+                    return f"they start or step differently along {name}"
+            here, there = self.coordinates[axis], other.coordinates[axis]
+            if here is not None and there is not None and not np.allclose(here, there, rtol=1e-6, atol=1e-6):
+                return f"their {name} coordinates differ"
+        return None
 
 
-def _attribute(file: h5py.File, name: str, default: Any) -> Any:
-    value = np.asarray(file.attrs.get(name, default)).item(0)
-    return value.decode() if isinstance(value, bytes) else value
+def _cutout(file: Container, shape: tuple[int, ...]) -> _Cutout:
+    if "_start" in file.variables:  # (t, x, y, z)
+        number = plain(file.require("_dataset").read()) if "_dataset" in file.variables else None
+        starts, size = (file.require(name).read()[:0:-1].tolist() for name in ("_start", "_size"))
+        step = 1 if tuple(size) == shape else None
+        return _Cutout(_OLD_DATASETS.get(number or 0, f"number {number}"), shape, starts, [step] * 3, [None] * 3)
+    found = _Cutout(plain(file.attrs.get("dataset", "unnamed")), shape, [], [], [])
+    for axis, n in zip("zyx", shape, strict=True):
+        start, points = plain(file.attrs.get(f"{axis}_start")), None
+        if f"{axis}coor" in file.variables:
+            points = file.require(f"{axis}coor").read().astype(np.float64).ravel()
+            if len(points) != n or not (np.diff(points) > 0).all():
+                raise InputError(f"{file.path}: {axis}coor must hold {n} rising positions")
+        found.starts.append(None if start is None else start - 1)
+        found.steps.append(plain(file.attrs.get(f"{axis}_step", 1 if points is None else None)))
+        found.coordinates.append(points)
+    return found
 
 
-def _grid(file: h5py.File, shape: tuple[int, ...]) -> _Grid:
-    if "_start" in file:
-        number = np.asarray(file["_dataset"]).item(0) if "_dataset" in file else None
-        known = number == _KNOWN_ID and tuple(file["_size"][1:][::-1]) == shape
-        origin = (file["_start"][1:][::-1] * _KNOWN_CELL).tolist()
-        return _Grid(
-            _KNOWN if number == _KNOWN_ID else f"number {number}", shape, origin, [_KNOWN_CELL] * 3 if known else None
-        )
-    dataset = _attribute(file, "dataset", "unnamed")
-    origin, spacing = [], []
-    for axis in "zyx":
-        cell = _KNOWN_CELL if dataset == _KNOWN else math.nan
-        start, step = (_attribute(file, f"{axis}_start", 1) - 1) * cell, _attribute(file, f"{axis}_step", 1) * cell
-        if f"{axis}coor" in file:
-            points = np.asarray(stored(file, f"{axis}coor"), np.float64).ravel()
-            start = points[0]
-            if len(points) > 1:
-                mean = (points[-1] - points[0]) / (len(points) - 1)
-                if mean <= 0 or not np.allclose(np.diff(points), mean, rtol=2e-3, atol=0):
-                    raise InputError(f"{file.filename}: {axis}coor is unevenly spaced, and a store needs an even grid")
-                step = step if math.isclose(step, mean, rel_tol=1e-4) else mean
-        origin.append(start)
-        spacing.append(step)
-    given = [h for h in spacing if not math.isnan(h)]
-    if any(math.isnan(h) and n > 1 for h, n in zip(spacing, shape, strict=True)) or not given:
-        return _Grid(dataset, shape, origin, None)
-    return _Grid(dataset, shape, origin, [given[0] if math.isnan(h) else h for h in spacing])
+def _field(variable: Variable, quantity: str) -> Field:
+    """JHTDB puts the components last. Some who pass its data on put them first."""
+    channels, shape = [Channel(name=name) for name in _CHANNELS[quantity]], variable.shape
+    if len(shape) != 4 or len(channels) not in (shape[0], shape[-1]):
+        raise InputError(f"{variable} has shape {shape}, not (z, y, x, {len(channels)}). --dims names other axes.")
+    return Field(variable.checked(), "zyxc" if shape[-1] == len(channels) else "czyx", channels)
 
 
-def _slabs(dataset: h5py.Dataset, region: Region) -> Iterator[tuple[slice, np.ndarray]]:
-    """The region, from a few whole planes at a time: HDF5 is slow at strides in a row, and a cube may be huge."""
-    planes = range(len(dataset))[region[0]]
-    count = max(1, _SLAB_BYTES * len(dataset) // dataset.nbytes)
-    for first in range(0, len(planes), count):
-        some = planes[first : first + count]
-        yield slice(first, first + count), dataset[some.start : some.stop : some.step][:, *region[1:]]
+def _same_values(first: Variable, second: Variable) -> bool:
+    pieces = first.pieces(tuple(slice(0, n, 1) for n in first.shape))
+    return first.shape == second.shape and all(np.array_equal(first.read(at), second.read(at)) for at in pieces)
 
 
 class Cutouts(Source):
+    """One dataset per quantity and time, in any number of files."""
+
     def __init__(self, files: list[Path], options: Options) -> None:
-        self.entries: dict[tuple[float, str], tuple[Path, str]] = {}
-        grids = [(path, self._add(path, options)) for path in files]
-        grid = grids[0][1]
-        for path, other in grids:
-            cells = [(*g.origin, *(g.spacing or [math.nan] * 3)) for g in (grid, other)]
-            if other[:2] != grid[:2] or not np.allclose(cells[0], cells[1], rtol=1e-4, atol=1e-5, equal_nan=True):
-                raise InputError(f"{files[0]} and {path} cover different regions: {grid} and {other}")
-        if grid.spacing is None and not options.spacing:
-            raise InputError(f"{files[0]} does not give its grid spacing. Pass --spacing.")
+        self.entries: dict[tuple[float, str], Field] = {}
+        self._mask = options.missing == "mask"
+        recent = Recent()
+        cutouts = [self._add(hdf5.describe(path, recent), options) for path in files]
+        cutout = cutouts[0]
+        for path, other in zip(files, cutouts, strict=True):
+            if difference := cutout.differs(other):
+                raise InputError(f"{files[0]} and {path} cover different regions: {difference}")
         self.times = sorted({time for time, _ in self.entries})
-        present = {variable for _, variable in self.entries}
-        channels = ["u", "v", "w"] * ("velocity" in present) + ["p"] * ("pressure" in present)
-        self.layout = layout = Layout("jhtdb", "cubes", len(self.times), channels, grid.shape, spacing=grid.spacing)
-        layout.time, layout.parameters = np.array(self.times), {"dataset": grid.dataset}
-        if grid.dataset == _KNOWN and grid.spacing:
-            layout.parameters["viscosity"] = _KNOWN_VISCOSITY
-            layout.periods = [
-                round(2 * math.pi / h) if 1024 % round(h / _KNOWN_CELL) == 0 else None for h in grid.spacing
-            ]
-        elif not options.periodic:
-            path, name = next(iter(self.entries.values()))
-            with hdf5(path) as file:
-                layout.periods, certain = geometry.measure_periods([file[name]], grid.shape)
-            layout.notes.append(geometry.describe_periods("zyx", layout.periods, certain, grid.shape))
+        published = _PUBLISHED.get(cutout.dataset)
+        if len(self.times) > 1 and not options.dt and not published:
+            raise InputError(f"{files[0]} is from the dataset {cutout.dataset}. Pass --dt, the time per step number.")
+        present = {quantity for _, quantity in self.entries}
+        self._components = [(q, c) for q, names in _CHANNELS.items() if q in present for c in range(len(names))]
+        names = [_CHANNELS[quantity][component] for quantity, component in self._components]
+        self.layout = layout = Layout("jhtdb", "cubes", len(self.times), names, cutout.shape)
+        layout.described = {c.name: c for c in quantities.with_roles([Channel(name=n) for n in names], "xyz", 3)}
+        layout.time, layout.parameters = np.array(self.times), {"dataset": cutout.dataset}
+        if published:
+            layout.parameters["viscosity"] = published.viscosity
+        self._set_grid(files[0], cutout, published.side if published else None, options)
 
-    def _add(self, path: Path, options: Options) -> _Grid:
-        with hdf5(path) as file:
-            matches = list(filter(None, map(_NAME.fullmatch, file)))
-            grid = _grid(file, stored(file, matches[0][0]).shape[:3])
-            if grid.dataset != _KNOWN and not options.dt:
-                raise InputError(f"{path} is from the dataset {grid.dataset}. Pass --dt, the time per step number.")
-            for match in matches:
-                name, old, number = match[0], bool(match[1]), int(match[3])
-                variable = "pressure" if name[0] in "pP" else "velocity"
-                expected = (*grid.shape, 1 if variable == "pressure" else 3)
-                if stored(file, name).shape != expected or len(expected) != 4:
-                    raise InputError(
-                        f"{path}: {name} has shape {file[name].shape}, not (z, y, x, {expected[-1]}) = {expected}"
-                    )
-                time = number * (options.dt or 0.0002) if old else (number - 1) * (options.dt or 0.002)
-                first = self.entries.setdefault((round(time, 12), variable), (path, name))
-                if first != (path, name):
-                    with hdf5(first[0]) as other:
-                        if not all(map(np.array_equal, other[first[1]], file[name])):
-                            raise InputError(f"{first[0]} and {path} both hold {name}, with different values")
-        return grid
+    def _add(self, file: Container, options: Options) -> _Cutout:
+        matches = list(filter(None, map(_NAME.fullmatch, file.variables)))
+        if not matches:
+            raise InputError(f"{file.path} has JHTDB's names, but they are no arrays. --dims names other layouts.")
+        kinds = [_OLD_LETTERS[match[1].lower()] if match[1] else match[2].lower() for match in matches]
+        fields = [_field(file.variables[match[0]], quantity) for match, quantity in zip(matches, kinds, strict=True)]
+        cutout = _cutout(file, tuple(map(fields[0].length, "zyx")))
+        step = _PUBLISHED[cutout.dataset].step if cutout.dataset in _PUBLISHED else 1.0
+        for match, quantity, field in zip(matches, kinds, fields, strict=True):
+            if tuple(map(field.length, "zyx")) != cutout.shape:
+                raise InputError(f"{field.variable} has shape {field.variable.shape}, unlike {matches[0][0]}")
+            if match[1]:
+                time = int(match[3]) * (options.dt or step / _OLD_STEPS_A_FRAME)
+            else:
+                time = (int(match[3]) - 1) * (options.dt or step)
+            first = self.entries.setdefault((round(time, 12), quantity), field)
+            if first is not field and not _same_values(first.variable, field.variable):
+                raise InputError(f"{first.variable.path} and {file.path} both hold {match[0]}, with different values")
+        return cutout
 
-    def _entry(self, frame: int, channel: int) -> tuple[Path, str]:
-        variable = "pressure" if self.layout.channels[channel] == "p" else "velocity"
-        if (self.times[frame], variable) not in self.entries:
-            raise InputError(
-                f"no file holds the {variable} at t = {self.times[frame]:g}. Add it, or narrow --channels or --frames."
-            )
-        return self.entries[self.times[frame], variable]
+    def _set_grid(self, path: Path, cutout: _Cutout, side: int | None, options: Options) -> None:
+        layout = self.layout
+        cell = 2 * math.pi / side if side else None
+        spacing: list[float | None] = []
+        layout.coordinates = []
+        for name, n, start, step, points in zip("zyx", *cutout[1:], strict=True):
+            h = cell * step if cell and step else None
+            if points is not None and n > 1:
+                mean = float(np.ptp(points)) / (n - 1)
+                h = h if h and math.isclose(h, mean, rel_tol=0.01) else mean
+                if not Axis(name=name, size=n, spacing=h, coordinates=tuple(points)).stretched:
+                    points = points[0] + h * np.arange(n)  # the file rounds them to float32
+            elif points is None and h and cell and start is not None:
+                points = start * cell + h * np.arange(n)
+            spacing.append(h)
+            layout.coordinates.append(points)
+        given = [h for h in spacing if h]
+        if given and all(h or n == 1 for h, n in zip(spacing, cutout.shape, strict=True)):
+            layout.spacing = [h or given[0] for h in spacing]
+        if side and cell and layout.spacing:
+            strides = [max(1, round(h / cell)) for h in layout.spacing]
+            layout.periods = [None if side % stride else side // stride for stride in strides]
+            return
+        geometry.measure_source(self, quiet=bool(options.periodic))
+        if layout.spacing or options.spacing:
+            return
+        if not all(layout.periods or [None]):
+            raise InputError(f"{path} does not give its grid spacing. Pass --spacing.")
+        layout.spacing = geometry.candidate_spacings(layout.space, layout.periods or [])[0]
+        layout.notes.append("The files give no spacing, so the box is taken as 2π long. --spacing sets it.")
+
+    def _entry(self, frame: int, channel: int) -> Field:
+        time, quantity = self.times[frame], self._components[channel][0]
+        if (time, quantity) not in self.entries:
+            raise InputError(f"no file holds the {quantity} at t = {time:g}. Add it, or narrow --channels or --frames.")
+        return self.entries[time, quantity]
 
     def check(self, frames: np.ndarray, channels: Sequence[int]) -> None:
         for frame in frames:
@@ -139,21 +202,26 @@ class Cutouts(Source):
                 self._entry(frame, channel)
 
     def read(self, frames: np.ndarray, channels: Sequence[int], region: Region, out: np.ndarray) -> None:
-        for frame, target in zip(frames, out, strict=True):
-            entries = [self._entry(frame, channel) for channel in channels]
-            components = [max(0, "uvw".find(self.layout.channels[channel])) for channel in channels]
-            for path, name in set(entries):
-                with hdf5(path) as file:
-                    for planes, values in _slabs(file[name], region):
-                        for index, entry in enumerate(entries):
-                            if entry == (path, name):
-                                target[index, planes] = values[..., components[index]]
-            for channel, cube in zip(channels, target, strict=True):
-                if (cube == _MISSING).any():
-                    raise InputError(f"{self.where(frame, channel)} holds -999.9, JHTDB's mark for missing data")
+        for row, frame in enumerate(frames):
+            self.check(frames[row : row + 1], channels)
+            targets: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+            for column, channel in enumerate(channels):
+                quantity, component = self._components[channel]
+                targets[quantity][component] = out[row, np.newaxis, column]
+            for quantity, some in targets.items():
+                self.entries[self.times[frame], quantity].read(0, range(1), region, some)
+            for channel, cube in zip(channels, out[row], strict=True):
+                missing = cube == _MISSING
+                if self._mask:
+                    cube[missing] = np.nan
+                elif missing.any():
+                    raise InputError(
+                        f"{self.where(frame, channel)} holds -999.9, JHTDB's mark for data that it failed to give. "
+                        "Download it again, or pass --missing mask."
+                    )
 
     def where(self, frame: int, channel: int) -> str:
-        return "{}: {}".format(*self._entry(frame, channel))
+        return str(self._entry(frame, channel).variable)
 
 
 scan = Cutouts

@@ -1,5 +1,6 @@
 """VTV-FM's .pt files: PDE snapshots with their time derivatives."""
 
+import itertools
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +10,14 @@ import numpy as np
 
 from datastore.common.errors import InputError
 from datastore.convert import geometry
+from datastore.convert.readers import naming
 from datastore.convert.readers.file import File
 from datastore.convert.selection import Options
 from datastore.convert.source import Layout, Region, Source
 
 _KEYS = ("snapshot", "terminal_tangent_phys")
+#: The number of snapshots whose boundaries are measured.
+_MEASURED = 64
 
 
 def claims(file: File) -> bool:
@@ -51,8 +55,11 @@ def _tensors(path: Path) -> list[Any]:
 
 
 class Snapshots(Source):
+    """Each file's snapshots in turn. Files named as splits, such as train.pt and test.pt, stay those splits."""
+
     def __init__(self, files: list[Path], options: Options) -> None:
-        self.files = files
+        splits = dict(zip(files, naming.own_splits(files) or [], strict=False))
+        self.files = files = sorted(files, key=lambda path: naming.split_rank(splits.get(path)))
         shapes = [tuple(_tensors(path)[0].shape) for path in files]
         for path, shape in zip(files, shapes, strict=True):
             if shape[1:] != shapes[0][1:]:
@@ -61,10 +68,15 @@ class Snapshots(Source):
         self.layout = Layout(
             "vtvfm-snapshots", "snapshots", int(self.edges[-1]), ["snapshot", "tangent"], shapes[0][1:]
         )
+        if splits:
+            spans = list(itertools.starmap(range, itertools.pairwise(self.edges.tolist())))
+            self.layout.splits = naming.as_splits([splits[path] for path in files], spans)
         if not options.periodic:
-            samples = list(_tensors(files[0])[0][:64].float().numpy())
-            self.layout.periods, certain = geometry.measure_periods(samples, self.layout.space)
-            self.layout.notes.append(geometry.describe_periods("yx", self.layout.periods, certain, self.layout.space))
+            samples = _tensors(files[0])[0][:_MEASURED, None].float().numpy()
+            space = self.layout.space
+            found = geometry.measure_boundaries(lambda region: samples[(..., *region)], space, is_velocity=False)
+            self.layout.periods = [boundary.period for boundary in found]
+            self.layout.notes.append(geometry.describe_boundaries("yx", found, space))
 
     def read(self, frames: np.ndarray, channels: Sequence[int], region: Region, out: np.ndarray) -> None:
         for path, low, high in zip(self.files, self.edges, self.edges[1:], strict=False):
@@ -72,7 +84,7 @@ class Snapshots(Source):
             if rows.any():
                 tensors = _tensors(path)
                 for index, channel in enumerate(channels):
-                    out[rows, index] = tensors[channel][frames[rows] - low].float().numpy()[(..., *region)]
+                    out[rows, index] = tensors[channel][(..., *region)][frames[rows] - low].float().numpy()
 
 
 scan = Snapshots

@@ -1,0 +1,230 @@
+"""Delimited text, as scripts, instruments and spreadsheets save it: its delimiter, its header and its numbers."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from datastore.common.errors import InputError
+from datastore.convert.readers.cells import BLANKS, NUMBER, Cells
+from datastore.convert.readers.file import File
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+#: The delimiter and the header are found in this many lines.
+_SAMPLE_LINES = 100
+#: Few enough that the garbage collector does not go over the rows again and again.
+_BLOCK_ROWS = 256
+_MAX_BYTES = 1 << 29
+#: A space stands for any run of spaces and tabs.
+_DELIMITERS = "\t;|, "
+_ROW_OF_NUMBERS = re.compile(rb"\d\"? *[\t;,|] *\"?[-+.]?\d|[\d.] +[-+.]?\d[-+.,\deE]*\s*$")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    #: Whether the line began with # or %, which `cells` leaves out.
+    comment: bool = False
+
+
+def looks_like_table(file: File) -> bool:
+    """Whether a file is named as a table, or begins mostly with rows of numbers."""
+    if file.suffix in (".csv", ".tsv"):
+        return True
+    if file.suffix in (".json", ".py", ".html", ".md", ".xml", ".svg", ".log") or b"\0" in file.head:
+        return False
+    lines = [line for line in file.head.splitlines() if line.strip() and not line.startswith((b"#", b"%"))]
+    rows = sum(bool(_ROW_OF_NUMBERS.search(line)) for line in lines)
+    return rows >= 2 and 3 * rows >= len(lines)
+
+
+def numeric(cells: Sequence[str]) -> tuple[int, ...]:
+    """The positions of the cells that are numbers."""
+    return tuple(index for index, cell in enumerate(cells) if NUMBER.fullmatch(cell))
+
+
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    if delimiter == " ":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    for row in reader:
+        cells = list(map(str.strip, row))
+        if not any(cells):
+            continue
+        # `#7,1.5,2` and `#ff0000,1.5,2` are data, and so is a cell that a spreadsheet could not compute.
+        marked = cells[0][:1] in ("#", "%") and cells[0] not in BLANKS
+        if marked and (not cells[0][1:2].strip() or not numeric(cells)):
+            cells[0] = cells[0].lstrip("#% ")
+            yield Row(reader.line_num, cells[1:] if delimiter == " " and not cells[0] else cells, comment=True)
+        else:
+            yield Row(reader.line_num, cells)
+
+
+def _delimiter(lines: Sequence[str], decimal: str | None) -> str:
+    """The one that leaves the most digits in cells that are numbers. A comma comes late: it may be a decimal mark."""
+
+    def digits(delimiter: str) -> int:
+        total = 0
+        for _, cells, _ in _rows(lines, delimiter):
+            numbers = [cells[index] for index in numeric(cells)]
+            if len(numbers if delimiter == " " else cells) > 1:
+                total += len(re.sub(r"\D", "", "".join(numbers)))
+        return total
+
+    commas_are_decimal = decimal == "," and not any('"' in line or ", " in line for line in lines)
+    counts = {delimiter: digits(delimiter) for delimiter in _DELIMITERS if delimiter != "," or not commas_are_decimal}
+    most = max(counts.values())
+    return next(
+        (delimiter for delimiter, count in counts.items() if count > 0.9 * most), ";" if decimal == "," else ","
+    )
+
+
+def _as_names(row: Row, width: int, delimiter: str) -> list[str]:
+    """A row of words as the names of `width` columns, or nothing if it cannot be that."""
+    names = row.cells
+    if delimiter == " " or (row.comment and len(names) == 1):
+        words = names if delimiter == " " and len(names) > 1 else names[0].split() if names else []
+        names = []
+        for word in words:
+            if names and word.startswith(("[", "(")):  # `x [mm]` is one name
+                names[-1] += f" {word}"
+            else:
+                names.append(word.rstrip(",;"))
+        if len(names) > width:
+            return []
+    return names
+
+
+def _counts_rows(rows: Sequence[Row]) -> bool:
+    """Whether the first column labels the rows, as 1, 2, 3 or with words."""
+    first = [row.cells[0] for row in rows]
+    return not numeric(first) or any(first == [str(start + i) for i in range(len(first))] for start in (0, 1))
+
+
+class Table:
+    """A table's layout, as its first lines show it. `errors` says what becomes of bytes that are not UTF-8."""
+
+    def __init__(self, path: Path, decimal: str | None = None, errors: str = "strict") -> None:
+        self.path, self._decimal, self._errors = path, decimal, errors
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, the limit for a table")
+        with self._text() as file:
+            top = list(islice(file, _SAMPLE_LINES))
+            self.delimiter = _delimiter(top, decimal)
+            rows = list(_rows(top, self.delimiter))
+        #: The columns' names, or None without a header.
+        self.names: list[str] | None = None
+        start = self._find_header(rows)
+        #: The first rows of data.
+        self.sample = [row for row in rows[start:] if not row.comment]
+        #: All the text above the data.
+        self.preamble = "".join(top[: self.sample[0].line - 1])
+
+    @contextmanager
+    def _text(self) -> Iterator[io.TextIOWrapper]:
+        try:
+            with self.path.open(encoding="utf-8-sig", errors=self._errors, newline="") as file:
+                yield file
+        except (UnicodeDecodeError, csv.Error) as error:
+            raise InputError(f"{self.path} is not a UTF-8 table ({error}). Save it as CSV UTF-8.") from error
+
+    def _find_header(self, rows: list[Row]) -> int:
+        """Sets the names and the width, and gives the index of the first row of data."""
+        patterns = Counter(filter(None, (numeric(row.cells) for row in rows if not row.comment)))
+        if not patterns:
+            raise InputError(f"{self.path} has no column of numbers")
+        columns = patterns.most_common(1)[0][0]
+        data = [i for i, row in enumerate(rows) if numeric(row.cells) == columns and not row.comment]
+        self.width = width = len(rows[data[0]].cells)
+        # The header is the last row of words above the data. Rows between the two are data, however broken.
+        above = [
+            i for i, row in enumerate(rows[: data[0]]) if row.comment or not set(numeric(row.cells)) & set(columns)
+        ]
+        headers = {}
+        for index in above:
+            names = _as_names(rows[index], width, self.delimiter)
+            if len(names) == width - 1 > 1 and _counts_rows([rows[i] for i in data]):
+                names = ["", *names]  # R gives the column of row names no name
+            if len(names) > columns[-1] and names[columns[-1]] and not set(numeric(names)) & set(columns):
+                headers[index] = names
+        if headers:
+            # A row of units may follow the names, and repeats itself more than they do.
+            header = max(headers, key=lambda i: (len(set(headers[i][:width]) - {""}), i))
+            self.names, self.width = headers[header], len(headers[header])
+            return header + 1
+        start = above[-1] + 1 if above else 0
+        if rows[start].cells in (["", *map(str, range(width - 1))], list(map(str, range(width)))):
+            raise InputError(
+                f"{self.path}, line {rows[start].line}: is {rows[start].cells} a header or a point? Name the columns."
+            )
+        return start
+
+    def name_columns(self, names: list[str]) -> None:
+        """Sets the names, for a format that keeps them in a header of its own kind."""
+        self.names, self.width = names, len(names)
+
+    def rows(self) -> Iterator[Row]:
+        """Every row of data at the table's width, without comments and repeats of the header."""
+        with self._text() as file:
+            for row in _rows(file, self.delimiter):
+                if row.line < self.sample[0].line or row.comment:
+                    continue
+                if any(row.cells[self.width :]):
+                    raise InputError(f"{self.path}, line {row.line}: {len(row.cells)} cells under {self.width} columns")
+                row.cells.extend([""] * (self.width - len(row.cells)))
+                if row.cells != self.names:
+                    yield row
+
+    def _cells(self, rows: Iterable[Row], columns: Sequence[int], gaps: bool) -> Cells:
+        names = [self.names[index] if self.names else str(index + 1) for index in columns]
+        cells, rows = Cells(self.path, names, gaps), iter(rows)
+        while block := list(islice(rows, _BLOCK_ROWS)):
+            cells.add([row.line for row in block], [row.cells[index] for row in block for index in columns])
+        return cells
+
+    def numbers(self, rows: Iterable[Row], columns: Sequence[int], gaps: bool = False) -> np.ndarray:
+        """Some columns as float64 (row, column), cell by cell. Any fault is named with its line."""
+        cells = self._cells(rows, columns, gaps)
+        return cells.values(self._decimal or cells.decimal_mark(self.delimiter))
+
+    def regular(self, columns: Sequence[int], gaps: bool = False) -> "pd.DataFrame | None":
+        """The whole table, many times faster, if `columns` hold only plain numbers (or, with `gaps`, blanks)."""
+        import pandas as pd
+
+        sample = [row for row in self.sample if len(row.cells) > max(columns)]
+        try:
+            mark = self._decimal or self._cells(sample, columns, gaps).decimal_mark(self.delimiter)
+        except InputError:  # later rows may settle it
+            return None
+        if mark == self.delimiter or (self.delimiter == ";" and not any(mark in "".join(row.cells) for row in sample)):
+            return None
+        with self.path.open("rb") as file:
+            bom = len(b"\xef\xbb\xbf") if file.read(3) == b"\xef\xbb\xbf" else 0
+            file.seek(bom + len(self.preamble.encode(errors=self._errors)))
+            try:
+                frame = pd.read_csv(
+                    file,
+                    sep=r"\s+" if self.delimiter == " " else self.delimiter,
+                    header=None,
+                    skipinitialspace=self.delimiter not in "\t ",
+                    decimal=mark,
+                    dtype=dict.fromkeys(columns, np.float64),
+                    na_filter=gaps,
+                    na_values=BLANKS,
+                    keep_default_na=False,
+                    low_memory=len(columns) == self.width,
+                )
+            except ValueError:
+                return None
+        if frame.shape[1] != self.width or not (gaps or all(np.isfinite(frame[c].to_numpy()).all() for c in columns)):
+            return None
+        return frame
