@@ -71,7 +71,7 @@ class ProcessGroup:
         try:
             # A store can outlive a group, and a later group must not read the addresses of an earlier one.
             store = dist.PrefixStore(f"eddyline-{next(_groups_formed)}", rendezvous.store(placement, timeout))
-            with rendezvous.gloo_towards(placement.endpoint):
+            with rendezvous.gloo_towards_rank_0(placement, store):
                 dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
                 if backend == "nccl":  # flags and small objects stay on the host, clear of the GPU's queue
                     self._host_group = dist.new_group(backend="gloo", timeout=timeout)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from datastore.common.locking import is_locked
 from hpc.engine.metadata import read_metadata
 from hpc.engine.run import Run, read_lines
 from tests.support import assert_agree, assert_identical, finish, flip_bit, metrics, start, tensors, until
@@ -30,7 +31,7 @@ def test_twenty_kills_end_in_the_unbroken_runs_weights(probe, serial, tmp_path):
         target = max(Run(tmp_path).steps(), default=0) + chance.randrange(1, 8)
         started, (process,) = time.time(), probe.start(tmp_path, *options)
         if kill % 7 == 0:  # also while it starts, and tidies up after the last kill
-            until((tmp_path / ".lock").exists)
+            until(lambda: is_locked(Run(tmp_path).lock))
             time.sleep(chance.random() * 2)
         else:
             until(lambda: (tmp_path / "run.json").exists() and (tmp_path / "run.json").stat().st_mtime > started)  # noqa: B023
@@ -124,7 +125,7 @@ def test_lasting_non_finite_steps_stop_the_run_and_spare_batch_norm(probe, tmp_p
     said = probe(tmp_path, "model.norm=true", "evaluate.nan_loss=[6,7,8,9,10]", "train.checkpoint_every=1", status=1)
     assert "the loss on rank 0 is not finite at step 10" in said and "Traceback" not in said
     assert all(t.isfinite().all() for file in tmp_path.rglob("*.safetensors") for t in load_file(file).values())
-    assert tensors(tmp_path)["1.num_batches_tracked"] == 5
+    assert tensors(tmp_path)["layers.1.num_batches_tracked"] == 5
 
 
 @pytest.mark.parametrize("act", ["raise", "SIGSTOP"])
