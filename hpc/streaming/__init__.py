@@ -1,4 +1,8 @@
-"""Streaming forecasts of measured flow, after Track 2 of the NeurIPS 2026 RealPDE competition."""
+"""Streaming forecasts of measured flow, after Track 2 of the NeurIPS 2026 RealPDE competition.
+
+The modules that `exporter.MODULES` lists are copied into submissions, and so use only torch 2.2, numpy, relative
+imports and Python 3.10.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from datastore import Store
 from hpc.engine.evaluator import Details, Evaluator, Row
 from hpc.engine.metadata import DataDescription, Json
-from hpc.engine.method import BlockSampler as BlockSampler
-from hpc.engine.method import FrameForecast as FrameForecast
 from hpc.engine.method import Imported, Method
 from hpc.streaming.config import Config
 
 if TYPE_CHECKING:
-    from hpc.engine.model import Model
-    from hpc.engine.task import Task
+    from matplotlib.figure import Figure
+
+    from hpc.streaming.model import Forecaster
+    from hpc.streaming.task import StreamingTask
 
 
 class StreamingMethod(Method[Config]):
@@ -22,22 +26,23 @@ class StreamingMethod(Method[Config]):
 
     recipe = Config
 
-    def task(self, recipe: Config, store: Store) -> "Task[Config, Any]":
+    def task(self, recipe: Config, store: Store) -> "StreamingTask":
         from hpc.streaming.task import StreamingTask
 
         return StreamingTask(recipe, store)
 
-    def model(self, recipe: Config, data: DataDescription, fitted: Json) -> "Model":
+    def model(self, recipe: Config, data: DataDescription, fitted: Json) -> "Forecaster":
+        from hpc.streaming.data import Fitted
         from hpc.streaming.model import Forecaster
 
-        return Forecaster(recipe, data)
+        return Forecaster(recipe, data, Fitted.model_validate(fitted))
 
     def evaluator(self, recipe: Config, store: Store, split: str) -> Evaluator:
         from hpc.streaming.replay import Replay
 
         return Replay(recipe, store, split)
 
-    def figures(self, rows: list[Row], details: Details) -> Iterator[tuple[str, Any]]:
+    def figures(self, rows: list[Row], details: Details) -> "Iterator[tuple[str, Figure]]":
         from hpc.streaming.figures import figures
 
         return figures(rows, details)
@@ -47,15 +52,15 @@ class StreamingMethod(Method[Config]):
 
         return read(checkpoint, store, stats)
 
-    def export(self, recipe: Config, model: Any, folder: Path) -> Json:
+    def export(self, recipe: Config, model: "Forecaster", folder: Path) -> Json:
         from hpc.streaming.exporter import export
 
         return export(recipe, model, folder)
 
     def score_files(self, predictions: Path, targets: Path, settings: Json) -> Json:
-        from hpc.streaming.scores import score_files
+        from hpc.streaming.score_files import score_files
 
-        return score_files(predictions, targets, dict(settings))
+        return score_files(predictions, targets, settings)
 
 
 METHOD = StreamingMethod()

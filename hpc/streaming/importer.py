@@ -10,8 +10,10 @@ from datastore import InputError, Store
 from datastore.convert.readers.snapshots import load_torch
 from hpc.engine.metadata import DataDescription
 from hpc.engine.method import Imported
+from hpc.streaming.data import OFFICIAL_SIGMA
 from hpc.streaming.harness import ORGANISERS
 
+#: The organisers' names for tensors, and ours.
 _RENAMED = {
     r"convs\.(\d+)\.": r"layers.\1.pointwise.",
     r"bns\.(\d+)\.": r"layers.\1.norm.",
@@ -21,6 +23,7 @@ _RENAMED = {
 
 
 def _state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The state dict of any of their forms of checkpoint, with complex spectral weights."""
     state = next(
         (checkpoint[key] for key in ("model_state_dict", "state_dict", "state_fp16") if key in checkpoint), checkpoint
     )
@@ -68,10 +71,13 @@ def read(checkpoint: Any, store: Store | None, stats: Path | None) -> Imported |
             key = re.sub(f"^{pattern}", ours, key)
         weights[f"net.{key}"] = tensor.flatten(1) if key.endswith("pointwise.weight") else tensor
     weights["statistics"] = _statistics(stats) if stats else torch.tensor(ORGANISERS)
-    network["heads"] = 1 + ("fc_fluct.weight" in state)
-    stride = 1 if store and store.space == (32, 64) else 2
-    sections = {"model": network, "data": {"stride": stride, "grid": [32, 64]}, "evaluate": {"adapter": "e033"}}
+    network["heads"] = 2 if "fc_fluct.weight" in state else 1
+    sections = {
+        "model": network,
+        "data": {"stride": 1 if store and store.space == (32, 64) else 2, "grid": [32, 64]},
+        "evaluate": {"adapter": "e033", "sigma": OFFICIAL_SIGMA},
+    }
     data = DataDescription.of(store) if store else DataDescription(kind="runs", channels=[])
-    data = data.model_copy(update={"channels": ["u", "v"], "by_name": True})
-    note = f"An FNO of {network}, with {'the statistics in ' + str(stats) if stats else 'the organisers’ statistics'}."
-    return Imported(sections, data, weights, notes=[note])
+    data = data.model_copy(update={"channels": ["u", "v"], "roles": ["vector", "vector"], "by_name": True})
+    source = f"the statistics in {stats}" if stats else "the organisers’ statistics"
+    return Imported(sections, data, weights, notes=[f"An FNO of {network}, with {source}."])

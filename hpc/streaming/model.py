@@ -2,26 +2,56 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from datastore import Store
 from hpc.engine.metadata import DataDescription
 from hpc.engine.model import Model
-from hpc.streaming.config import Config
+from hpc.streaming.adapters import Adaptation
+from hpc.streaming.config import Config, Evaluate
+from hpc.streaming.data import Fitted, interval_sigma, velocity_statistics
 from hpc.streaming.live import Stream
-from hpc.streaming.predictor import Predictor
+from hpc.streaming.predictor import Architecture, Predictor
 
 
 class Forecaster(Model, Predictor):
-    def __init__(self, recipe: Config, data: DataDescription) -> None:
-        super().__init__(data, spec=recipe.model.model_dump())
-        self.recipe = recipe
+    """A trained streaming network. `stream()` gives the object that forecasts with it."""
+
+    fitted: Fitted
+
+    def __init__(self, recipe: Config, data: DataDescription, fitted: Fitted) -> None:
+        super().__init__(data, architecture=Architecture(**recipe.model.model_dump(), standardised=fitted.standardised))
+        self.recipe, self.fitted = recipe, fitted
+
+    def fit_statistics(self, store: Store) -> None:
+        """Scales both the input and the target by a store's training statistics."""
+        mean, std = velocity_statistics(store)
+        self.statistics.copy_(torch.from_numpy(np.stack([mean, std, mean, std])))
 
     def bind(self, store: Store) -> None:
+        """Takes the scale of the intervals from the store, and the statistics too if its grid or time step is new."""
         self.recipe.grid(store)
+        if store.meta.statistics is None:
+            return
+        self.fitted = self.fitted.model_copy(update={"sigma": interval_sigma(store)})
+        pairs = ((self.data.spacing, store.spacing), (self.data.dt, store.dt))
+        if any(old and new and not np.allclose(old, new, rtol=1e-3, atol=0) for old, new in pairs):
+            self.fit_statistics(store)
 
     def stream(self, **settings: Any) -> Stream:
-        """A live forecaster. `settings` are those of `evaluate`, such as adapter."""
-        evaluate = self.recipe.evaluate
-        chosen = evaluate.parse(evaluate.model_dump() | settings, "stream")
-        return Stream(self, chosen.model_dump(), self.compute_dtype or torch.float32)
+        """A live forecaster. `settings` are those of `evaluate`, such as adapter, coverage and sigma."""
+        evaluate = Evaluate.parse(self.recipe.evaluate.model_dump() | settings, "stream")
+        return Stream(self, adaptation(evaluate, self.fitted.sigma), self.compute_dtype or torch.float32)
+
+
+def adaptation(evaluate: Evaluate, default_sigma: tuple[float, float]) -> Adaptation:
+    """A stream's settings. `default_sigma` is for u and v, and holds unless `evaluate` gives a σ."""
+    return Adaptation(
+        adapter=evaluate.adapter,
+        lr=evaluate.lr,
+        blend=evaluate.blend,
+        rescale=evaluate.rescale,
+        sigma=default_sigma if evaluate.sigma is None else (evaluate.sigma, evaluate.sigma),
+        coverage=evaluate.coverage,
+    )

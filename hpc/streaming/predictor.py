@@ -1,95 +1,145 @@
-"""One window in, the next out, in physical units. This file is exported: torch, relative imports and Python 3.10.
+"""One window in, the next out. Windows are (batch, time, row, column, 2), holding the velocity along x and y."""
 
-A window is (batch, time, row, column, 2), holding u and v. A cell whose values are exactly zero is masked.
-"""
-
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nets.fno import FNO
 from ..nets.unet import UNet
+from .windows import CellStatistics, filled, measured, time_mean
+
+#: RealPDE's masks come and go in patches that last; this many frames tell whether one is here now.
+RECENT_FRAMES = 4
+#: The planes that `_steady_inputs` gives.
+_STEADY_PLANES = 12
+#: Floors, as shares of the flow's speed: of a cell's spread (about PIV's noise), of the spread that its energy stands
+#: for, and of the spread of a forecast that is scaled up to that energy.
+_SPREAD_FLOOR, _ENERGY_FLOOR, _FORECAST_FLOOR = 0.02, 0.01, 0.003
+#: The speed of a window without any measurement, in working units. It keeps logarithms finite.
+_LEAST_SPEED = 1e-9
+#: The logit that a cell will be measured is 2·output + 8·share - 3. Untrained, that is 0.99 for a cell which always
+#: has been, and 0.05 for one which never has.
+_OUTPUT_GAIN, _SHARE_GAIN, _MASK_LOGIT = 2, 8, -3
+#: The logarithm of the energy to add to the best guess, over the cell's own: 5% untrained, and at most 55 times.
+_FIRST_LOG_ENERGY, _MOST_LOG_ENERGY = -3, 4
 
 
-def measured(window: Tensor) -> Tensor:
-    """1 where a cell holds a measurement, else 0, with a last axis of one."""
-    return (window != 0).any(-1, keepdim=True).to(window.dtype)
+@dataclass(frozen=True)
+class Architecture:
+    """The `model` section of a recipe, and the units that the weights were trained in."""
+
+    kind: str
+    window: int
+    width: int
+    modes: Sequence[int]
+    layers: int
+    hidden: int
+    heads: int
+    multipliers: Sequence[int]
+    memory: int
+    #: Whether each component has its own origin and unit. If not, zero stays zero and both share a unit.
+    standardised: bool
 
 
-def moments(frames: Tensor) -> Tensor:
-    """Sums over the time axis, per cell: frames, measured frames, u, v, u², v². Those of several windows add up."""
-    valid = measured(frames).sum(-4)
-    return torch.cat([torch.full_like(valid, frames.shape[-4]), valid, frames.sum(-4), frames.square().sum(-4)], -1)
+class Units(NamedTuple):
+    """Working units, in which the training data is of order 1: (physical - origin) / unit. Both are (2,)."""
 
+    origin: Tensor
+    unit: Tensor
+    standardised: bool
 
-def mean_and_variance(sums: Tensor) -> tuple[Tensor, Tensor]:
-    """Per cell, over the measured frames."""
-    count = sums[..., 1:2].clamp_min(1)
-    mean = sums[..., 2:4] / count
-    return mean, (sums[..., 4:6] / count - mean.square()).clamp_min(0)
+    def working(self, window: Tensor) -> Tensor:
+        """From physical units. A cell that lacks one component lacks both, and a moved origin makes zeros missing."""
+        size = window.abs().sum(-1, keepdim=True)
+        missing = ~(size > 0) if self.standardised else size.isnan()
+        return ((window - self.origin) / self.unit).masked_fill(missing, torch.nan)
 
-
-def variance(window: Tensor) -> Tensor:
-    """Over time. torch's own is several times slower on an outer axis."""
-    return (window - window.mean(-4, keepdim=True)).square().mean(-4, keepdim=True)
+    def physical(self, window: Tensor) -> Tensor:
+        """From working units."""
+        return torch.addcmul(self.origin, window, self.unit)
 
 
 class Predictor(nn.Module):
-    #: Rows: the input's mean and standard deviation, then the target's; columns: u, v.
+    """The network, with the scaling of its inputs and outputs. Everything that it takes and gives is in `units()`."""
+
+    #: In physical units. Rows: the input's mean and standard deviation, then the target's. Columns: u, v.
     statistics: Tensor
 
-    def __init__(self, spec: dict[str, Any]) -> None:
-        """`spec` is the `model` section of a recipe."""
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.spec, frames = spec, spec["window"]
-        self.register_buffer("statistics", torch.tensor([[0.0, 0], [1, 1]] * 2))
+        self.architecture = a = architecture
+        self.register_buffer("statistics", torch.tensor([[0.0, 0.0], [1.0, 1.0], [0.0, 0.0], [1.0, 1.0]]))
         self.net: FNO | UNet
-        if spec["kind"] == "fno":
-            self.net = FNO(spec["width"], spec["modes"], spec["layers"], spec["hidden"], spec["heads"])
-        else:
-            self.net = UNet(2, 2 * frames + 12, 3 * frames + 2, spec["width"], spec["multipliers"], blocks=1)
+        if a.kind == "fno":  # the organisers' third channel is a pressure of zero
+            self.net = FNO(3, 3, 3, width=a.width, modes=a.modes, layers=a.layers, hidden=a.hidden, heads=a.heads)
+        else:  # out come each cell's energy in u and v, and for each frame u, v and whether it will be measured
+            inputs, outputs = 2 * a.window + _STEADY_PLANES, 2 + 3 * a.window
+            self.net = UNet(inputs, outputs, 2, width=a.width, multipliers=a.multipliers, blocks=1)
+
+    def units(self) -> Units:
+        """The working units, from the training statistics."""
+        mean, std = self.statistics[:2]
+        if self.architecture.standardised:
+            return Units(mean, std, True)
+        return Units(torch.zeros_like(mean), self.statistics[:2].norm().expand(2), False)
 
     def last_layer(self) -> nn.Module:
+        """The layer that gives the output."""
         return self.net.heads if isinstance(self.net, FNO) else self.net.final_conv
 
     def forward(self, window: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
-        """The forecast, and the best guess at each cell's value should it be measured.
+        """The forecast, and the centre: the best guess at each value should it be measured. Both are like `window`.
 
-        `past` is the moments of the latest windows, this one included.
+        `past` is the `cell_sums` of the latest windows, this one included: (batch, row, column, 6).
         """
         if isinstance(self.net, UNet):
-            return self._compact(window, past)
-        mean, std, target_mean, target_std = self.statistics
-        with_pressure = nn.functional.pad((window - mean) / std, (0, 1))
-        forecast = self.net(with_pressure)[..., :2] * target_std + target_mean
+            return self._compact(window, CellStatistics.of(past[:, None]))
+        forecast = self._fno(window)
         return forecast, forecast
 
-    def _compact(self, window: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+    def _fno(self, window: Tensor) -> Tensor:
+        origin, unit, _ = self.units()
+        (mean, target_mean), (std, target_std) = (self.statistics[::2] - origin) / unit, self.statistics[1::2] / unit
+        standard = (filled(window, filled(time_mean(window), mean)) - mean) / std
+        output = self.net(F.pad(standard, (0, 1)).movedim(-1, 1)).movedim(1, -1)
+        return output[..., :2] * target_std + target_mean
+
+    def _compact(self, window: Tensor, cells: CellStatistics) -> tuple[Tensor, Tensor]:
         """Each cell's running mean and spread are the inputs' and outputs' scale, so no regime is foreign to it."""
-        mean, spread = (moment[:, None] for moment in mean_and_variance(past))
-        speed = (mean.square() + spread).mean((2, 3, 4), keepdim=True).sqrt() + 1e-9
-        std = (spread + (0.02 * speed).square()).sqrt()  # shrunk towards a prior, for cells that have been seen little
-        valid, share = measured(window), (past[..., 1:2] / past[..., :1])[:, None]
-        steady = [
-            mean / speed,
-            (std / speed).log() + 2,
-            valid[:, -1:],
-            valid[:, -4:].mean(1, keepdim=True),
-            valid.mean(1, keepdim=True),
-        ]
-        pace = (speed / self.statistics[:2].norm()).log().expand_as(share)
-        raw = (past[..., 4:6] / past[..., :1] - (past[..., 2:4] / past[..., :1]).square()).clamp_min(0)[:, None]
-        energy = raw + (0.01 * speed).square()  # which counts the coming and going of the mask
-        steady += [share, pace, (past[:, None, ..., :1] / window.shape[1]).log() - 1, (energy / std.square()).log()]
-        planes = [((window - mean) / std * valid).permute(0, 2, 3, 1, 4).flatten(3), torch.cat(steady, -1)[:, 0]]
-        output = self.net(torch.cat(planes, -1).permute(0, 3, 1, 2), window.new_zeros(len(window))).permute(0, 2, 3, 1)
-        frames = output[..., 2:].unflatten(-1, (-1, 3)).permute(0, 3, 1, 2, 4)
-        centre = mean + std * frames[..., :2]
-        expected = centre * torch.sigmoid(2 * frames[..., 2:] + 8 * share - 3)
-        # The best guess is calmer than any real flow. A last head says how much energy each cell should have.
+        speed = (cells.mean.square() + cells.variance).mean((2, 3, 4), keepdim=True).sqrt() + _LEAST_SPEED
+        std = (cells.variance + (_SPREAD_FLOOR * speed).square()).sqrt()
+        energy = cells.raw_variance + (_ENERGY_FLOOR * speed).square()
+        valid = measured(window)
+        moving = ((window.nan_to_num(0.0) - cells.mean) / std * valid).permute(0, 2, 3, 1, 4).flatten(3)
+        steady = _steady_inputs(cells, valid, speed=speed, std=std, energy=energy)
+        output = self.net(torch.cat([moving, steady[:, 0]], -1).movedim(-1, 1)).movedim(1, -1)
+
+        frames = output[..., 2:].unflatten(-1, (-1, 3)).movedim(3, 1)
+        centre = cells.mean + std * frames[..., :2]
+        expected = centre * torch.sigmoid(_OUTPUT_GAIN * frames[..., 2:] + _SHARE_GAIN * cells.share + _MASK_LOGIT)
+        # The best guess is calmer than any real flow, so its fluctuations are scaled up to the energy that is wanted.
+        log_energy = (_OUTPUT_GAIN * output[:, None, ..., :2] + _FIRST_LOG_ENERGY).clamp(max=_MOST_LOG_ENERGY)
         level = expected.mean(1, keepdim=True)
-        wanted = energy * (2 * output[:, None, ..., :2] - 3).clamp(max=4).exp()
-        return level + (expected - level) * (
-            1 + wanted / (variance(expected) + (0.003 * speed).square())
-        ).sqrt(), centre
+        swing = expected - level
+        own_energy = swing.square().mean(1, keepdim=True) + (_FORECAST_FLOOR * speed).square()
+        return level + swing * (1 + energy * log_energy.exp() / own_energy).sqrt(), centre
+
+
+def _steady_inputs(cells: CellStatistics, valid: Tensor, *, speed: Tensor, std: Tensor, energy: Tensor) -> Tensor:
+    """What the compact network is told besides the frames: (batch, 1, row, column, 12), each roughly centred on 0."""
+    planes = [
+        cells.mean / speed,
+        (std / speed).log() + 2,  # a wake fluctuates by about e⁻² of its speed
+        valid[:, -1:],
+        valid[:, -RECENT_FRAMES:].mean(1, keepdim=True),
+        valid.mean(1, keepdim=True),
+        cells.share,
+        speed.log().expand_as(cells.share),
+        (cells.frames / valid.shape[1]).log() - 1,  # the windows seen: from 1 to about e²
+        (energy / std.square()).log(),
+    ]
+    return torch.cat(planes, -1)

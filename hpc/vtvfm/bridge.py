@@ -24,7 +24,7 @@ class Hermite(NamedTuple):
         return cls(x0, v0, beta, (duration * (v0 + v1) - 2 * gap) / duration**3)
 
     def at(self, t: Any) -> tuple[Any, Any, Any]:
-        """(x, v, a)."""
+        """(x, v, a) at the time t, which broadcasts against the states."""
         cubic = self.alpha * t
         x = self.x0 + t * (self.v0 + t * (self.beta + cubic))
         return x, self.v0 + t * (2 * self.beta + 3 * cubic), 2 * self.beta + 6 * cubic

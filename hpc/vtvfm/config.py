@@ -9,18 +9,24 @@ from datastore import InputError, Store
 from datastore.common.settings import Settings
 from hpc.engine.config import Recipe
 
-Sampler = Literal["euler", "heun", "taylor2", "verlet", "dopri5", "multistep"]
+SamplerName = Literal["euler", "heun", "taylor2", "verlet", "dopri5", "multistep"]
+#: A size far beyond any in use, so that a slip of the keyboard is refused before it fills the memory.
+_MOST_CHANNELS = 4096
+#: A set of fewer points than this is learned by heart, unless they get this jitter, in standard deviations.
+_FEW_POINTS, _JITTER = 1000, 0.03
 
 
 class Network(Settings):
-    width: int = Field(128, ge=2, multiple_of=2)
+    """The `model` section."""
+
+    width: int = Field(128, ge=2, le=_MOST_CHANNELS, multiple_of=2)
     precondition: bool = True
     #: For point sets.
-    depth: PositiveInt = 3
-    features: NonNegativeInt = 32
+    depth: int = Field(3, ge=1, le=64)
+    features: int = Field(32, ge=0, le=_MOST_CHANNELS)
     #: For images and snapshots.
     multipliers: list[PositiveInt] = Field(default=[1, 2, 2, 2], min_length=1, max_length=8)
-    blocks: PositiveInt = 2
+    blocks: int = Field(2, ge=1, le=32)
     groups: PositiveInt = 32
     attention: list[PositiveInt] = Field(default=[16])
     head_channels: PositiveInt = 64
@@ -29,6 +35,8 @@ class Network(Settings):
 
 
 class Bridge(Settings):
+    """The `bridge` section: the paths from noise to data, and how their ends are paired."""
+
     duration: PositiveFloat = 1.0
     sigma_v: PositiveFloat = 1.0
     pairing: Literal["sinkhorn", "exact", "independent"] = "sinkhorn"
@@ -36,7 +44,9 @@ class Bridge(Settings):
     block: int = Field(256, ge=1, le=8192)
 
 
-class Objective(Settings):
+class LossTerms(Settings):
+    """The `objective` section: which terms the loss has, and their weights."""
+
     preset: Literal["acc", "acc_cons", "acc_adm", "full"] = "full"
     va: NonNegativeFloat = 0.1
     xv: NonNegativeFloat = 0.1
@@ -51,29 +61,42 @@ class Objective(Settings):
 
 
 class Data(Settings):
+    """The `data` section."""
+
     flip: bool = False
     jitter: NonNegativeFloat | None = None
 
 
 class Evaluate(Settings):
-    sampler: Sampler | Literal["all"] = "multistep"
-    steps: PositiveInt = 40
+    """The `evaluate` section, which also sets up sampling."""
+
+    sampler: SamplerName | Literal["all"] = "multistep"
+    steps: int = Field(40, ge=1, le=100_000)
     tolerance: PositiveFloat = 1e-5
     samples: int | None = Field(None, ge=2, le=1_000_000)
-    draws: PositiveInt | None = None
+    draws: int | None = Field(None, ge=1, le=10_000)
     label: NonNegativeInt | None = None
     fid_network: str | None = None
     fid_statistics: str | None = None
     seed: NonNegativeInt = 0
 
     def samplers(self) -> tuple[str, ...]:
-        return get_args(Sampler) if self.sampler == "all" else (self.sampler,)
+        """The names that `sampler` stands for."""
+        return get_args(SamplerName) if self.sampler == "all" else (self.sampler,)
+
+
+def refuse_masked(store: Store) -> None:
+    """A sample is a whole point or field, so there is nothing to learn from, or compare with, a part of one."""
+    if store.meta.masked:
+        raise InputError(f"{store.path} is masked: it has missing values, and VTV-FM takes only complete samples")
 
 
 class Config(Recipe):
+    """A whole VTV-FM recipe."""
+
     model: Network = Network()
     bridge: Bridge = Bridge()
-    objective: Objective = Objective()
+    objective: LossTerms = LossTerms()
     data: Data = Data()
     evaluate: Evaluate = Evaluate()
 
@@ -87,20 +110,25 @@ class Config(Recipe):
         network = self.model
         if store.kind not in ("points", "images", "snapshots"):
             raise InputError(f"{store.path} holds {store.kind}, and VTV-FM trains on points, images or snapshots")
-        if store.kind == "snapshots" and store.roles[0] == "tangent":
-            raise InputError(f"{store.path} must have the snapshot as its first channel")
+        refuse_masked(store)
+        if len(store.space) not in (0, 2):
+            raise InputError(f"{store.path} has a grid of {store.space}, and VTV-FM takes only 2D fields")
+        if "tangent" in store.roles and store.roles[1:] != ["tangent"]:
+            raise InputError(f"{store.path} must have the snapshot as its first channel, and its tangent as the other")
+        if store.space and network.width * max(network.multipliers) > _MOST_CHANNELS:
+            raise InputError(f"model.width × model.multipliers may be at most {_MOST_CHANNELS} channels")
         if store.space and network.width % network.groups:
             raise InputError(f"model.width={network.width} must be a multiple of model.groups={network.groups}")
-        if network.conditional and not store.attrs["classes"]:
+        if network.conditional and not store.meta.classes:
             raise InputError(f"model.conditional needs labels, and {store.path} has none")
         if self.data.flip and store.kind != "images":
             raise InputError(f"data.flip is for images, and {store.path} holds {store.kind}")
-        if not (count := len(store.windows("train", 1))):
-            raise InputError(f"{store.path} has too few frames: none is in its train split")
-        return count
+        return super().samples(store)
 
     def check_files(self) -> None:
-        for file in (self.evaluate.fid_network, self.evaluate.fid_statistics) if self.evaluate.fid_network else ():
+        if not self.evaluate.fid_network:
+            return
+        for file in (self.evaluate.fid_network, self.evaluate.fid_statistics):
             if not Path(str(file)).is_file():
                 raise InputError(
                     f"FID needs {file}. Run `eddyline data fetch fid fid` where there is a network, or set "
@@ -108,10 +136,10 @@ class Config(Recipe):
                 )
 
     def default_split(self, store: Store) -> str:
-        return "test" if store.attrs["splits"].get("test") else "train"
+        return "test" if store.meta.splits.get("test") else "train"
 
     def jitter(self, store: Store) -> float:
-        """Noise for a point set, in standard deviations. Without it, a few points are simply learned by heart."""
+        """Noise for a point set, in standard deviations."""
         if self.data.jitter is not None:
             return self.data.jitter
-        return 0.03 if store.kind == "points" and len(store) < 1000 else 0.0
+        return _JITTER if store.kind == "points" and len(store) < _FEW_POINTS else 0.0

@@ -1,27 +1,44 @@
 """FID, as in clean-fid's `legacy_tensorflow` mode: its TorchScript Inception on unresized pixels."""
 
 import base64
+import math
 import zipfile
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from datastore import InputError, Store
 from datastore.convert.fetch import REMOTES
-from hpc.engine.evaluator import Evaluator, Row, Sums
+from hpc.engine.evaluator import Details, Evaluator, Row, Sums
 from hpc.engine.metadata import DataDescription
 from hpc.vtvfm import scores
 from hpc.vtvfm.config import Config
-from hpc.vtvfm.drawing import Drawer, block_size
 from hpc.vtvfm.evaluation import shown
+from hpc.vtvfm.sampling import Sampler, block_size
 
+if TYPE_CHECKING:
+    from hpc.vtvfm.model import Generator
+
+#: Enough that an item's file is worth writing, and few enough that little is lost when a job is stopped.
 _BLOCKS_PER_ITEM = 4
+#: FID is defined on this many samples, and on Inception's features, which are this many.
 _SAMPLES, _FEATURES = 50_000, 2048
 
 
-class Frechet(Evaluator):
+class Features(BaseModel):
+    """What a few blocks of samples gave."""
+
+    #: (sample, feature) as little-endian float32, in base 64.
+    features: str
+    #: The network calls made for each block.
+    calls: list[int]
+    shown: list[Any] | None = None
+
+
+class FrechetEvaluator(Evaluator):
     """Each item is the features of a few blocks of samples."""
 
     def __init__(self, recipe: Config, store: Store, split: str) -> None:
@@ -37,12 +54,14 @@ class Frechet(Evaluator):
         if not zipfile.is_zipfile(self._network_file):
             raise InputError(f"{self._network_file} is truncated, or is not a TorchScript file")
         official = self._network_file.name == REMOTES["fid"][0].name and len(self._mean) == _FEATURES
-        self._score = ("fid" if self._count == _SAMPLES else f"fid_{self._count}") if official else "frechet"
-        self.frames, self.notes = [], [f"{self._count:,} samples against the statistics in {settings.fid_statistics}."]
-        self.notes += [f"{self._network_file.name} is not the Inception network, so this distance is not FID."] * (
-            not official
-        )
-        blocks = range(-(-self._count // block_size(DataDescription.of(store))))
+        self.frames = []
+        self.notes: list[str] = [f"{self._count:,} samples against the statistics in {settings.fid_statistics}."]
+        if official:
+            self._score = "fid" if self._count == _SAMPLES else f"fid_{self._count}"
+        else:
+            self._score = "frechet"
+            self.notes.append(f"{self._network_file.name} is not the Inception network, so this distance is not FID.")
+        blocks = range(math.ceil(self._count / block_size(DataDescription.of(store))))
         self._items = [
             (s, blocks[i : i + _BLOCKS_PER_ITEM]) for s in settings.samplers() for i in blocks[::_BLOCKS_PER_ITEM]
         ]
@@ -54,33 +73,36 @@ class Frechet(Evaluator):
 
         return torch.jit.load(self._network_file, "cpu").eval()
 
-    def score(self, model: Any, item: int) -> Sums:
+    def score(self, model: "Generator", item: int) -> Sums:
         import torch
 
-        sampler, blocks = self._items[item]
-        drawer, network = Drawer(self._recipe, model.data, self._count, sampler), self._network.to(model.mean.device)
-        images = [drawer.draw(model, block) for block in blocks]
-        with torch.no_grad():
+        from hpc.nets.precision import full_float32
+
+        name, blocks = self._items[item]
+        settings = self._recipe.evaluate.model_copy(update={"sampler": name})
+        sampler, network = Sampler(self._recipe, model.data, self._count, settings), self._network.to(model.device)
+        images = [sampler.draw(model, block) for block in blocks]
+        with torch.no_grad(), full_float32(model.device):  # the reference statistics were taken in float32
             features = torch.cat([network(model.tensor(block), return_features=True) for block in images]).cpu().numpy()
         if features.shape[1] != len(self._mean):
             raise InputError(
                 f"{self._network_file} gives {features.shape[1]} features, but the statistics have {len(self._mean)}"
             )
-        record = {"features": base64.b64encode(features.astype("<f4").tobytes()).decode(), "calls": drawer.calls}
-        return record | ({"shown": shown(images[0])} if blocks.start == 0 else {})
+        return Features(
+            features=base64.b64encode(features.astype("<f4").tobytes()).decode(),
+            calls=sampler.calls,
+            shown=shown(images[0]) if blocks.start == 0 else None,
+        ).model_dump()
 
-    def summarise(self, records: list[Sums]) -> tuple[list[Row], dict[str, Any]]:
-        rows: list[Row] = []
-        pictures = {}
+    def summarise(self, items: list[Sums]) -> tuple[list[Row], Details]:
+        rows, pictures = [], {}
         for sampler in self._recipe.evaluate.samplers():
-            own = [record for record, item in zip(records, self._items, strict=True) if item[0] == sampler]
-            features = np.frombuffer(b"".join(base64.b64decode(r["features"]) for r in own), "<f4").reshape(
-                self._count, -1
-            )
-            distance = scores.frechet(
-                features.mean(0, dtype=np.float64), np.cov(features.T), self._mean, self._covariance
-            )
-            calls = float(np.mean([calls for record in own for calls in record["calls"]]))
+            own = [Features(**item) for item, (name, _) in zip(items, self._items, strict=True) if name == sampler]
+            encoded = b"".join(base64.b64decode(part.features) for part in own)
+            features = np.frombuffer(encoded, "<f4").reshape(self._count, -1)
+            mean, covariance = features.mean(0, dtype=np.float64), np.cov(features.T)
+            distance = scores.frechet(mean, covariance, self._mean, self._covariance)
+            calls = float(np.mean([calls for part in own for calls in part.calls]))
             rows.append(Row(labels={"samples": sampler}, values={"calls": calls, self._score: distance}))
-            pictures[sampler] = own[0]["shown"]
+            pictures[sampler] = own[0].shown
         return rows, {"kind": "images", "samples": pictures, "spectra": {}}

@@ -1,15 +1,18 @@
 """Pictures of samples and their spectra."""
 
 import io
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
 from datastore.plot import tile
+from hpc.engine.evaluator import Details
 
 
 def _grid(samples: np.ndarray, limit: float | None = None) -> np.ndarray:
@@ -22,37 +25,42 @@ def _grid(samples: np.ndarray, limit: float | None = None) -> np.ndarray:
     return colormaps["RdBu_r"].with_extremes(bad="white")(tile(spaced, columns)[..., 0], bytes=True)[..., :3]
 
 
-def _scatter(axes: Any, points: np.ndarray) -> None:
+def _scatter(axes: Axes, points: np.ndarray) -> None:
     if points.shape[1] == 1:
         axes.hist(points[:, 0], 60)
     else:
         axes.scatter(points[:, 0], points[:, 1], s=2, linewidths=0)
 
 
-def pictures(samples: np.ndarray, comment: str = "") -> dict[str, bytes]:
-    """PNG files by what each adds to the name: a scatter of points, or a grid at 1× and at 4×."""
-    files = {"": io.BytesIO()}
+def picture(samples: np.ndarray, comment: str = "", zoom: int = 1) -> bytes:
+    """A PNG of (sample, channel, *space): a scatter of points, or a grid with `zoom` pixels for each cell."""
+    file = io.BytesIO()
     if samples.ndim == 2:
         figure = Figure((5, 5), layout="constrained")
         _scatter(figure.subplots(), samples)
-        figure.savefig(files[""], format="png", dpi=110, metadata={"Comment": comment})
+        figure.savefig(file, format="png", dpi=110, metadata={"Comment": comment})
     else:
-        picture, about = Image.fromarray(_grid(samples)), PngImagePlugin.PngInfo()
+        grid, about = Image.fromarray(_grid(samples)), PngImagePlugin.PngInfo()
         about.add_text("Comment", comment)
-        picture.save(files[""], "png", pnginfo=about)
-        files["@4x"] = io.BytesIO()
-        enlarged = picture.resize((4 * picture.width, 4 * picture.height), Image.Resampling.NEAREST)
-        enlarged.save(files["@4x"], "png", pnginfo=about)
-    return {suffix: file.getvalue() for suffix, file in files.items()}
+        grid.resize((zoom * grid.width, zoom * grid.height), Image.Resampling.NEAREST).save(file, "png", pnginfo=about)
+    return file.getvalue()
 
 
-def figures(details: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def pictures(samples: np.ndarray, comment: str) -> dict[str, bytes]:
+    """PNG files by what each adds to the name. A grid comes at 1× and at 4×."""
+    if samples.ndim == 2:
+        return {"": picture(samples, comment)}
+    return {"": picture(samples, comment), "@4x": picture(samples, comment, zoom=4)}
+
+
+def figures(details: Details) -> Iterator[tuple[str, Figure]]:
+    """Captions and figures: the samples beside the truth, and for fields their spectra."""
     sets = {
         name: np.array(v, np.uint8 if details["kind"] == "images" else float) for name, v in details["samples"].items()
     }
     points = details["kind"] == "points"
     columns = min(len(sets), 4 if points else 2)
-    rows = -(-len(sets) // columns)
+    rows = math.ceil(len(sets) / columns)
     figure = Figure((11, (min(4.5, 11 / columns) if points else 3.1) * rows), layout="constrained")
     limit = max(np.abs(samples).max() for samples in sets.values())
     for index, (name, samples) in enumerate(sets.items(), 1):
@@ -72,6 +80,10 @@ def figures(details: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         for name, power in details["spectra"].items():
             style: Any = {"color": "black", "lw": 2, "zorder": 1} if name == "truth" else {"ls": "--"}
             axes.loglog(np.arange(len(power)) + 1, power, label=name, **style)
-        axes.set(xlabel="wavenumber", ylabel="power", ylim=(max(min(truth) / 10, 1e-7 * max(truth)), None))
+        axes.set(
+            xlabel="wavenumber",
+            ylabel="power of the standardised field",
+            ylim=(max(min(truth) / 10, 1e-7 * max(truth)), None),
+        )
         axes.legend()
         yield "Radially averaged power spectra", figure

@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from hpc.engine.task import Batch
 from hpc.vtvfm.bridge import Hermite, divergence_target
-from hpc.vtvfm.config import Objective
+from hpc.vtvfm.config import LossTerms
 
 #: a(x, v, t, label).
 Field = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
-def terms(field: Field, batch: dict[str, Tensor], objective: Objective, duration: float) -> dict[str, Tensor]:
+def terms(field: Field, batch: Batch, objective: LossTerms, duration: float) -> dict[str, Tensor]:
     """The loss and its terms, each a mean over the batch. A term with no weight is not computed.
 
-    The batch holds x0, v0, x1, t, and as they apply v1, label, probe and probe_weight.
+    The batch holds the ends `x0`, `v0` and `x1`, each (batch, channel, *space), the times `t`, and as they apply `v1`
+    and `label`. L_adm takes the rows in the slice `probed`, each with the weight `probe_weight`. Those two are plain
+    Python values, so that nothing waits for a GPU. `probe` holds ±1 for each value, unless the divergence is exact.
     """
     weights, t, label = objective.weights(), batch["t"], batch.get("label")
     path = Hermite.between(batch["x0"], batch["v0"], batch["x1"], batch.get("v1"), duration)
@@ -27,8 +30,9 @@ def terms(field: Field, batch: dict[str, Tensor], objective: Objective, duration
         h = objective.gap * duration
         ahead = t + h <= duration
         other = torch.where(ahead, t + h, t - h)
-        inputs = [torch.cat(pair) for pair in zip((x, v, a, t), (*path.at(other.view(column)), other), strict=True)]
-        both = field(inputs[0], inputs[1], inputs[3], None if label is None else label.repeat(2)) - inputs[2]
+        pairs = zip((x, v, a, t), (*path.at(other.view(column)), other), strict=True)
+        both_x, both_v, both_a, both_t = (torch.cat(pair) for pair in pairs)
+        both = field(both_x, both_v, both_t, None if label is None else label.repeat(2)) - both_a
         error, second = both.chunk(2)
         # On a cubic the residuals are exactly these sums of errors; subtracting states would lose the digits.
         earlier = torch.where(ahead.view(column), error, second)
@@ -38,11 +42,11 @@ def terms(field: Field, batch: dict[str, Tensor], objective: Objective, duration
     found["acc"] = error.square().mean()
     if "adm" in weights:
         found["adm"] = x.new_zeros(())
-        if len(rows := batch["probe_weight"].nonzero()[:, 0]):
+        if len(t[rows := batch["probed"]]):
             probe = batch["probe"][rows] if "probe" in batch else None
             trace = mean_divergence(field, x[rows], v[rows], t[rows], None if label is None else label[rows], probe)
             residual = (duration - t[rows]) * trace - divergence_target("v1" in batch)
-            found["adm"] = (batch["probe_weight"][rows] * residual.square()).sum() / len(t)
+            found["adm"] = batch["probe_weight"] * residual.square().sum() / len(t)
     return {"loss": found["acc"] + sum(weight * found[name] for name, weight in weights.items()), **found}
 
 

@@ -7,6 +7,7 @@ from datastore.common.errors import Failure
 
 #: The largest total error in a plan's marginals, which each add up to 1.
 TOLERANCE = 1e-4
+#: At the default ε a plan takes tens of iterations. One that has not converged by now never will.
 _ITERATIONS = 20_000
 
 
@@ -36,6 +37,7 @@ def entropic_plan(costs: np.ndarray, epsilon: float) -> np.ndarray:
 
 
 def marginal_error(plan: np.ndarray) -> float:
+    """The larger of the total errors of a square plan's row sums and of its column sums."""
     return float(np.max([np.abs(plan.sum(axis) - 1 / len(plan)).sum() for axis in (0, 1)]))
 
 

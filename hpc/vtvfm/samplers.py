@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+#: a(x, v, t).
 Field = Callable[[Tensor, Tensor, float], Tensor]
 
 
@@ -72,9 +73,9 @@ def dopri5(field: Field, x: Tensor, v: Tensor, duration: float, tolerance: float
         return torch.stack([state[1], field(state[0], state[1], min(t.item(), duration))])
 
     ends = x.new_tensor([0, duration])
-    return odeint(derivative, torch.stack([x, v]), ends, rtol=tolerance, atol=tolerance, options={"step_t": ends[1:]})[
-        -1, 0
-    ]
+    options = {"step_t": ends[1:]}  # a step ends at T, beyond which the field is untrained
+    states = odeint(derivative, torch.stack([x, v]), ends, rtol=tolerance, atol=tolerance, options=options)
+    return states[-1, 0]
 
 
 FIXED_STEP = {sampler.__name__: sampler for sampler in (euler, taylor2, heun, verlet, multistep)}

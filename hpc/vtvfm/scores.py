@@ -5,21 +5,28 @@ from scipy.spatial.distance import cdist, pdist, squareform
 
 #: Shells below this share of the truth's peak hold only rounding error, and are left out of the PSD score.
 _PSD_FLOOR = 1e-4
+#: The random directions of the sliced distance. With this many, their choice moves it by a few per cent.
+_DIRECTIONS = 128
 
 
 def wasserstein(a: np.ndarray, b: np.ndarray) -> float:
-    """W2 between two point sets, by exact optimal transport."""
+    """W2 between two point sets of (point, column), in the columns' units, by exact optimal transport."""
     import ot
 
     return float(np.sqrt(ot.emd2([], [], cdist(a, b, "sqeuclidean"), numItermax=10**9)))
 
 
+def sliced_wasserstein(a: np.ndarray, b: np.ndarray) -> float:
+    """† The root mean square of W2 between the projections of two point sets, over fixed random directions."""
+    import ot
+
+    return float(ot.sliced_wasserstein_distance(a, b, n_projections=_DIRECTIONS, seed=0))
+
+
 def mmd(samples: np.ndarray, truth: np.ndarray) -> float:
     """† The unbiased estimate of MMD², with an RBF kernel as wide as the truth's median distance. It may be < 0."""
-    n, squared = (
-        len(samples),
-        squareform(pdist(np.concatenate([samples, truth]).reshape(len(samples) + len(truth), -1), "sqeuclidean")),
-    )
+    n, both = len(samples), np.concatenate([samples, truth])
+    squared = squareform(pdist(both.reshape(len(both), -1), "sqeuclidean"))
     own = [block[~np.eye(len(block), dtype=bool)] for block in (squared[:n, :n], squared[n:, n:])]
     width = 2 * np.median(own[1]) or 1
     return float(sum(np.exp(-block / width).mean() for block in own) - 2 * np.exp(-squared[:n, n:] / width).mean())
@@ -29,12 +36,8 @@ def power_spectrum(fields: np.ndarray) -> np.ndarray:
     """The mean power of (n, channel, y, x) in each whole shell from 1 up, averaged around the shell."""
     power = (np.abs(np.fft.fft2(fields, norm="forward")) ** 2).mean((0, 1))
     side = min(power.shape)
-    shell = (
-        np.hypot(*np.meshgrid(*(np.fft.fftfreq(n) * side for n in power.shape), indexing="ij"))
-        .round()
-        .astype(int)
-        .ravel()
-    )
+    wavenumbers = np.meshgrid(*(np.fft.fftfreq(n) * side for n in power.shape), indexing="ij")
+    shell = np.hypot(*wavenumbers).round().astype(int).ravel()
     return (np.bincount(shell, power.ravel()) / np.bincount(shell).clip(1))[1 : side // 2 + 1]
 
 

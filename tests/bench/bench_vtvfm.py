@@ -96,7 +96,7 @@ def yardstick(store, run):
     torch.set_num_threads(1)
     began = time.thread_time()
     net = plain.train_first_order(
-        MLP(2, 2, network.width, network.depth, network.features),
+        MLP(2, 2, width=network.width, depth=network.depth, features=network.features),
         (truth("train", 200_000) - mean) / std,
         model.recipe.train,
         lambda a, b, uniform: pairing.partners(a, b, "sinkhorn", model.recipe.bridge.epsilon, uniform),

@@ -18,8 +18,8 @@ from hpc.nets.norm import Norm
 from hpc.nets.unet import UNet
 from tests.reference.refiner import PlainNet
 
-#: The error allowed in each gradient: ten to twenty roundings of the 16-bit types.
-TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.1, torch.float16: 0.015}
+#: The error allowed in a gradient: about fifty roundings of a 16-bit type, which a bias's long sum can reach.
+TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2, torch.float16: 0.025}
 
 
 def randomised(module):
@@ -73,6 +73,16 @@ def test_every_network_has_the_gradients_of_float64():
     for name, net, inputs in cases(seed=0):
         for dtype, (error, parameter) in gradient_errors(net, inputs).items():
             assert error < TOLERANCE[dtype], (name, inputs[0].shape, dtype, parameter)
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"size": 4, "stride": 2, "up": True}])
+@pytest.mark.parametrize("grid", [(2, 4, 4), (2, 8, 3), (1, 8, 6), (8, 1, 3), (5, 5, 1), (5, 1), (5, 5, 5)])
+def test_one_convolution_of_a_thin_grid_is_within_a_few_roundings(options, grid):
+    conv, x = randomised(Conv(16, 16, len(grid), **options)), torch.randn(2, 16, *grid)
+    for wrap in itertools.product((False, True), repeat=len(grid)):
+        conv.wrap = wrap
+        for dtype, (error, _) in gradient_errors(conv, [x], (torch.float32, torch.bfloat16)).items():
+            assert error < TOLERANCE[dtype] / 20, (wrap, dtype)
 
 
 @pytest.mark.parametrize("options", [{}, {"stride": 2}, {"size": 4, "stride": 2, "up": True}, {"float32": True}])

@@ -9,18 +9,21 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from scipy.stats import norm
 
 import datastore
 import hpc
 from hpc.engine.task import FirstStart
 from hpc.inference.importing import import_checkpoint
 from hpc.streaming import scores
-from hpc.streaming.calibrated import Blend, Calibrated
+from hpc.streaming.calibrated import Blend
 from hpc.streaming.config import Scoring
 from hpc.streaming.exporter import MODULES
 from hpc.streaming.harness import ORGANISERS
+from hpc.streaming.intervals import BestScore, StatedCoverage
 from hpc.streaming.live import ADAPTERS
 from hpc.streaming.task import StreamingTask
+from hpc.streaming.windows import cell_sums
 from jobs.recipes import resolve
 from tests.reference import streaming as plain
 from tests.support import EXACT, ROOT, SMALL_FNO, assert_agree, cli, cli_json, convert, public, refused, tensors
@@ -73,7 +76,7 @@ def test_final_and_invalid_forecasts():
     e033 = {"rel_l2": 93.614317, "tke": 77.141376, "mvpe": 93.391126, "time": 88.185671, "sps": 32.109079}
     assert scores.final(e033) == pytest.approx(77.615784, abs=1e-4)
     truth = np.random.default_rng(0).random((4, 8, 8, 2))
-    good = scores.window_sums(truth, (truth, truth), truth, Scoring()) | {"seconds": 0.72896}
+    good = scores.window_sums(truth, (truth, truth), truth, Scoring())._replace(seconds=0.72896)
     assert [scores.from_sums([good])[key] for key in ("rel_l2", "sps", "time")] == pytest.approx([100, 100, 50])
     for forecast, bounds in ((truth * np.nan, None), (truth, (truth + 1, truth))):
         assert scores.from_sums([good, scores.window_sums(forecast, bounds, truth, Scoring())])["final"] == 0
@@ -114,7 +117,7 @@ def test_two_heads_from_one_and_training_match_the_plain_form(wake, tmp_path):
     task = StreamingTask(resolve("streaming/e033", ["model.width=4", "model.modes=[2,3,5]"]), datastore.open(wake))
     two, x = task.create(FirstStart()), torch.randn(2, 20, 8, 10, 3)
     two.load_state_dict(task.inherit(two, one.state_dict()))
-    outputs = [model(x) for model in (net, one.net, two.net)]
+    outputs = [net(x), *(model.net(x.movedim(-1, 1)).movedim(1, -1) for model in (one, two))]
     for output, model in zip(outputs[1:], (one, two), strict=True):
         torch.testing.assert_close(output, outputs[0])
         pairs = ((outputs[0], net.fc0.weight), (output, model.net.fc0.weight))
@@ -145,34 +148,47 @@ def test_no_future_and_no_other_trajectory_reaches_a_forecast(model, wake, adapt
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
-def test_bad_windows_get_sound_bounds_and_poison_nothing(model, wake, adapter):
+def test_bad_windows_get_valid_bounds_and_poison_nothing(model, wake, adapter):
     stream, good = model.stream(adapter=adapter), windows_of(wake, 0, (12, 16))
     holed, later = good[0].copy(), []
-    holed[3, 4, 5, 1] = np.nan
-    for bad in (holed, 0 * good[0], np.full_like(holed, 0.3), np.full_like(holed, np.inf)):
+    holed[3, 4, 5, 1] = np.inf
+    for bad in (holed, 0 * good[0], np.full_like(holed, 0.3), np.full_like(holed, np.nan)):
         outputs = replayed(stream, [bad, *good[:2], bad, *good[3:]])
         assert stream.bad_windows == 2 and all(x.isfinite().all() and (x[1] <= x[2]).all() for x in outputs)
         later.append(outputs[-1])
     assert all(torch.equal(x, later[0]) for x in later)
 
 
-def test_calibrated_intervals_find_the_best_width(model):
+def intervals_on_noise(errors, noise, windows=20):
+    """The last half-widths around a perfect forecast, and the share of values that each window's intervals held."""
+    torch.manual_seed(0)
+    level, held = torch.ones(20, 16, 16, 2), []
+    for index in range(windows):
+        half_width, error = errors.half_width(level, cell_sums(level + noise(index))), noise(index + 1)
+        errors.learn(level + error)
+        held.append((error.abs() <= half_width).float().mean().item())
+    return half_width, held
+
+
+@pytest.mark.parametrize("coverage", [0.5, 0.9, 0.99])
+@pytest.mark.parametrize("kind", ["gaussian", "heavy tails", "growing"])
+def test_intervals_hold_the_stated_share(coverage, kind):
+    noise = {
+        "gaussian": lambda _: 0.01 * torch.randn(20, 16, 16, 2),
+        "heavy tails": lambda _: 0.01 * torch.distributions.StudentT(2.5).sample((20, 16, 16, 2)),
+        "growing": lambda index: 0.01 * (1 + index / 10) * torch.randn(20, 16, 16, 2),
+    }[kind]
+    held = intervals_on_noise(StatedCoverage(coverage, torch.device("cpu")), noise)[1]
+    assert np.mean(held[2:]) == pytest.approx(coverage, abs=min(0.02, (1 - coverage) / 2))
+
+
+def test_calibrated_intervals_find_the_best_width():
     """On pure noise around a perfect forecast, the best half-width is known."""
-    from scipy.stats import norm
-
-    from hpc.streaming.adapters import Step
-    from hpc.streaming.predictor import moments
-
-    adapter, sizes = Calibrated(model, {"sigma": 0.05, "blend": False, "rescale": 0}), torch.tensor([0.002, 0.03])
-    level = torch.ones(20, 16, 16, 2)
-    for _ in range(20):
-        window = level + sizes * torch.randn(level.shape)
-        step = Step(window, moments(window), level, level.clone())
-        adapter.finish(step)
-        adapter.learn(step, level + sizes * torch.randn(level.shape))
+    sizes = torch.tensor([0.002, 0.03])
+    found = intervals_on_noise(BestScore(torch.full((2,), 0.05)), lambda _: sizes * torch.randn(20, 16, 16, 2))[0]
     h = np.linspace(1e-4, 0.1, 2000)[:, None]
     best = h[((2 * norm.cdf(h / sizes.numpy()) - 1) * np.exp(-2 * h / 0.05)).argmax(0), 0]
-    np.testing.assert_allclose((adapter.finish(step).upper - 1).mean((0, 1, 2)), best, rtol=0.1)
+    np.testing.assert_allclose(found.mean((0, 1, 2)), best, rtol=0.1)
 
 
 def test_a_blend_finds_each_leads_weights():
@@ -181,7 +197,7 @@ def test_a_blend_finds_each_leads_weights():
     for _ in range(30):
         base, moving, steady = torch.randn(8, 8, 2), torch.randn(5, 8, 8, 2), torch.randn(8, 8, 2)
         found, truth = blend(base, moving, steady), base + weights[0] * moving + weights[1] * steady
-        blend.learn(truth)
+        blend.learn(truth, torch.ones_like(truth))
     torch.testing.assert_close(found, truth, atol=0.1, rtol=0)
 
 
@@ -274,7 +290,7 @@ def test_the_streaming_pipeline(wake, simulate, tmp_path):
 def test_the_wake_looks_like_piv(wake):
     store = datastore.open(wake)
     u = store.read(0, 100)[:, 0]
-    masked, stream = u == 0, 1.4e-5 * store.attrs["trajectories"][0]["re"]
+    masked, stream = u == 0, 1.4e-5 * store.meta.trajectories[0].parameters["re"]
     flickering = masked & ~masked.all(0)
     assert 0.02 < masked.all(0).mean() < 0.06 < masked.mean() < 0.12 and 0.9 < masked[1:][flickering[:-1]].mean() < 0.99
     assert u[:, -4:, :8].mean() == pytest.approx(stream, rel=0.15) and u[:, 20:34, 70:80].mean() < 0.9 * stream

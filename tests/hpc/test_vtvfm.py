@@ -16,7 +16,7 @@ from datastore.physics.simulation import flow_class
 from hpc.engine.task import FirstStart, Resources
 from hpc.vtvfm import objective, pairing, samplers, scores
 from hpc.vtvfm.bridge import Hermite, closure, divergence_target, embed
-from hpc.vtvfm.config import Objective
+from hpc.vtvfm.config import LossTerms
 from hpc.vtvfm.task import GeneratorTask
 from jobs.recipes import resolve
 from tests.reference import vtvfm as plain
@@ -63,8 +63,10 @@ def test_every_term_vanishes_on_the_bridge(case):
         ).at(0)[2]
 
     t = torch.linspace(0, 0.99, 6, dtype=torch.float64) * duration
-    batch = {"x0": x0, "v0": v0, "x1": x1, "t": t, "probe_weight": torch.ones(6)} | ({"v1": v1} if observed else {})
-    assert max(objective.terms(exact, batch, Objective(), duration).values()) < 1e-10
+    batch = {"x0": x0, "v0": v0, "x1": x1, "t": t, "probed": slice(None), "probe_weight": 1.0} | (
+        {"v1": v1} if observed else {}
+    )
+    assert max(objective.terms(exact, batch, LossTerms(), duration).values()) < 1e-10
     assert max(plain.losses(exact, batch, duration, 0.02 * duration).values()) < 1e-10
     divergence = objective.mean_divergence(exact, x0, v0, t, None, None) * (duration - t)
     assert divergence.tolist() == pytest.approx([-4 if observed else -3] * 6) == [divergence_target(observed)] * 6
