@@ -12,5 +12,6 @@ train:
   clip: 1.0
   ema: 0.995
   ema_warmup: false
-  validate_every: 200
+  validate_every: epoch
+data: {lead_in: 5}
 evaluate: {rounds: 3}

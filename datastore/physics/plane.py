@@ -1,4 +1,7 @@
-"""Two-dimensional PDEs, stored as snapshots with the exact right-hand side as their tangent."""
+"""Two-dimensional PDEs, stored as snapshots with the exact right-hand side as their tangent.
+
+The snapshots come in runs that are evenly spaced in time, so a forecaster can train on them too.
+"""
 
 import math
 from abc import abstractmethod
@@ -11,6 +14,8 @@ from torch import Tensor
 
 from datastore.convert.selection import MAX_FRAMES
 from datastore.convert.source import Layout
+from datastore.format import splits
+from datastore.format.metadata import Channel, Trajectory
 from datastore.physics.simulation import Flow
 from datastore.physics.spectral import SpectralGrid
 from datastore.physics.stepping import runge_kutta
@@ -31,13 +36,16 @@ class _Snapshots(Flow):
     interval: PositiveFloat
 
     @abstractmethod
-    def side(self) -> float: ...
+    def side(self) -> float:
+        """The length of the periodic square."""
 
     @abstractmethod
-    def longest_step(self) -> float: ...
+    def longest_step(self) -> float:
+        """The longest time step that is accurate."""
 
     @abstractmethod
-    def equation(self, box: SpectralGrid) -> Equation: ...
+    def equation(self, box: SpectralGrid) -> Equation:
+        """The right-hand side, in Fourier space."""
 
     def box(self, dtype: torch.dtype = torch.float32, device: str = "cpu") -> SpectralGrid:
         return SpectralGrid((self.n,) * 2, [self.side() / self.n] * 2, dtype, device)
@@ -45,6 +53,14 @@ class _Snapshots(Flow):
     def layout(self) -> Layout:
         layout = Layout("", "snapshots", self.frames, ["snapshot", "tangent"], (self.n,) * 2)
         layout.spacing, layout.periods = [self.side() / self.n] * 2, [self.n] * 2
+        layout.time, layout.dt = self.spinup + self.interval * (np.arange(self.frames) % self.per_run), self.interval
+        runs = [range(self.frames)[first : first + self.per_run] for first in range(0, self.frames, self.per_run)]
+        layout.trajectories = [Trajectory(start=run.start, stop=run.stop) for run in runs]
+        # The runs are independent, so the splits take them in order. At most two are shared, and those are cut in time.
+        layout.splits = {
+            name: [range(max(run.start, span.start), min(run.stop, span.stop)) for run in runs]
+            for name, (span,) in splits.by_time([range(self.frames)]).items()
+        }
         return layout
 
     def advance(self, modes: Tensor, equation: Equation, duration: float) -> Tensor:
@@ -79,6 +95,11 @@ class Vorticity(_Snapshots):
 
     def side(self) -> float:
         return 2 * math.pi
+
+    def layout(self) -> Layout:
+        layout = super().layout()
+        layout.described = {"snapshot": Channel(name="snapshot", role="axial", axis="z")}
+        return layout
 
     def longest_step(self) -> float:
         return 0.8 / self.n

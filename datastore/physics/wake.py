@@ -10,6 +10,7 @@ from scipy.ndimage import gaussian_filter
 
 from datastore.convert.source import Layout
 from datastore.format import splits
+from datastore.format.metadata import Trajectory
 from datastore.physics.lattice import CHORD, PIVOT, SPEED, VIEW, Tunnel
 from datastore.physics.simulation import Flow
 
@@ -36,7 +37,11 @@ class Wake(Flow):
         )
         layout.time, layout.dt = np.tile(DT * np.arange(self.frames), len(runs)), DT
         layout.trajectories = [
-            {"frames": [i * self.frames, (i + 1) * self.frames], "name": f"{re}_{aoa:g}", "re": re, "aoa": aoa}
+            Trajectory(
+                start=i * self.frames,
+                stop=(i + 1) * self.frames,
+                parameters={"name": f"{re}_{aoa:g}", "re": re, "aoa": aoa},
+            )
             for i, (re, aoa) in enumerate(runs)
         ]
         if {12675, 21600} <= set(self.re) and 15 in self.aoa:  # the regimes that E033 holds out

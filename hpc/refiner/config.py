@@ -1,48 +1,40 @@
-"""The refiner's recipe. docs/refiner.md describes each field."""
+"""What the refiner adds to a forecaster's recipe. docs/refiner.md describes each field."""
 
 import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from datastore import InputError, Store
 from datastore.common.settings import Settings
-from hpc.engine.config import Engine, Recipe
+from hpc.forecasting import config
+from hpc.forecasting.fitted import velocity_channels
 
-
-class Network(Settings):
-    width: int = Field(64, ge=2, multiple_of=2)
-    multipliers: list[PositiveInt] = Field(default=[1, 2, 2, 4], min_length=1, max_length=8)
-    blocks: PositiveInt = 2
-    history: PositiveInt = 5
-    horizon: PositiveInt = 5
-    residual: bool = False
-    periodic: bool = False
-    prior: bool = False
-
-    @model_validator(mode="after")
-    def _prior_is_corrected(self) -> Self:
-        if self.prior and not self.residual:
-            raise ValueError("model.prior needs model.residual=true, since the network corrects the solver")
-        return self
+#: The frames before the first target in each of the authors' windows, however few of them the network is shown.
+PAPER_LEAD_IN = 5
+_MAX_LEVELS = _MAX_SUBSTEPS = 1000
 
 
 class Refinement(Settings):
-    levels: int = Field(2, ge=0, le=1000)
-    substeps: PositiveInt = 2
+    """The K levels that follow the base forecast. Each adds noise of size σ_k, and removes it in N Euler steps."""
+
+    levels: int = Field(2, ge=0, le=_MAX_LEVELS)
+    substeps: int = Field(2, ge=1, le=_MAX_SUBSTEPS)
     schedule: Literal["fixed_range", "ddpm", "ddpm_large", "linear"] = "fixed_range"
     sigma_max: PositiveFloat = 0.01
     sigma_min: PositiveFloat = 0.001
     min_noise: float | None = Field(None, gt=0, lt=1)
     noise: Literal["white", "power", "von_karman", "data"] = "white"
-    beta: float | None = 5 / 3
+    beta: float | None = Field(5 / 3, ge=-10, le=10)
     k0: PositiveFloat = 4.0
     divergence_free: bool = False
+    #: The authors' code takes a Nyquist wavenumber for 0, which gives those planes much of a coloured noise's energy.
+    nyquist_as_zero: bool = False
     own_errors: bool = False
 
     def sigmas(self) -> list[float]:
-        """σ_1..σ_K."""
+        """σ_1..σ_K, in the network's units."""
         count = self.levels
         if self.schedule == "fixed_range" or not count:
             return np.geomspace(self.sigma_max, self.sigma_min, count).tolist()
@@ -57,30 +49,31 @@ class Refinement(Settings):
             return [0.5, *[0.5 / self.levels] * self.levels]
         return [1 / (self.levels + 1)] * (self.levels + 1)
 
+    @property
+    def needs_spectrum(self) -> bool:
+        """Whether the noise is shaped after the training data's spectrum."""
+        return self.noise == "data" or (self.noise == "power" and self.beta is None)
 
-class Data(Settings):
-    crop: int | None = Field(None, ge=4)
-    augment: bool = False
-    rounds: PositiveInt = 1
+
+class Data(config.Data):
+    """The windows, and the layers of the source's files that the paper leaves out."""
+
+    #: Drop the last layer along the files' first axis if their number is odd, as the Taylor-Green files' 65 is.
     drop_last_layer: bool = False
+    #: Use at most this many layers along the files' first axis.
+    layers: PositiveInt | None = None
 
 
-class Evaluate(Settings):
-    rounds: PositiveInt = 3
-    stride: PositiveInt | None = None
+class Evaluate(config.Evaluate):
+    """What may change after training, including the levels and Euler steps that are taken."""
+
     levels: NonNegativeInt | None = None
-    substeps: PositiveInt | None = None
-    project: Literal["off", "end", "level"] = "off"
-    seed: NonNegativeInt = 0
+    substeps: int | None = Field(None, ge=1, le=_MAX_SUBSTEPS)
 
 
-class CubeEngine(Engine):
-    compile: bool = False
+class Config(config.ForecastRecipe):
+    """The recipe of `method: refiner`."""
 
-
-class Config(Recipe):
-    engine: CubeEngine = CubeEngine()
-    model: Network = Network()
     refine: Refinement = Refinement()
     data: Data = Data()
     evaluate: Evaluate = Evaluate()
@@ -91,33 +84,24 @@ class Config(Recipe):
             raise ValueError(f"evaluate.levels={self.evaluate.levels}, but training has {self.refine.levels} levels")
         return self
 
-    @model_validator(mode="after")
-    def _solver_sees_the_box(self) -> Self:
-        if self.model.prior and self.data.crop and self.data.rounds > 1:
-            raise ValueError("with model.prior, data.rounds > 1 needs whole cubes; set data.crop=null")
-        return self
+    def fixed_settings(self) -> dict[str, Any]:
+        """The paper's recipes had no `data.lead_in` under format version 1, and their runs must still resume."""
+        settings = super().fixed_settings()
+        return settings | {"data.lead_in": None} if self.data.lead_in == PAPER_LEAD_IN else settings
 
-    def window(self, rounds: int) -> int:
-        return self.model.history + rounds * self.model.horizon
-
-    def region(self, store: Store) -> tuple[slice, ...]:
-        """The part of each cube that is used: the paper drops the 65th layer of its Taylor-Green files."""
-        source_axes = store.attrs["transposition"] or range(3)
-        dropped = [
-            self.data.drop_last_layer and a == 0 and n % 2 == 1 for a, n in zip(source_axes, store.space, strict=True)
-        ]
-        return tuple(slice(0, n - drop) for n, drop in zip(store.space, dropped, strict=True))
+    def region(self, store: Store) -> config.Region:
+        shape, first = list(store.space), (store.meta.transposition or [0]).index(0)
+        shape[first] = min(shape[first], self.data.layers or shape[first])
+        if self.data.drop_last_layer and shape[first] > 1:
+            shape[first] -= shape[first] % 2
+        return tuple(slice(0, n) for n in shape)
 
     def samples(self, store: Store) -> int:
-        if store.kind != "cubes":
-            raise InputError(f"{store.path} holds {store.kind}, and the refiner trains on cubes")
-        length, spans = self.window(self.data.rounds), store.split("train")
-        if not (count := len(store.windows("train", length))):
+        count = super().samples(store)
+        if self.refine.divergence_free and not velocity_channels(store.meta.channels, len(store.space)):
             raise InputError(
-                f"{store.path} has too few frames: a window needs {length} consecutive ones, and the longest run of "
-                f"its training split has {max(map(len, spans), default=0)}. Convert more, change the splits with "
-                "`eddyline data split`, or shorten model.history and model.horizon."
+                f"refine.divergence_free needs a velocity along every axis; {store.path} has {store.channels}"
             )
-        if self.refine.divergence_free and not {"u", "v", "w"} <= set(store.channels):
-            raise InputError(f"refine.divergence_free needs u, v and w; {store.path} has {store.channels}")
+        if self.refine.needs_spectrum and store.meta.masked:
+            raise InputError(f"{store.path} has missing values, so no spectrum for the noise. Set refine.noise=white.")
         return count

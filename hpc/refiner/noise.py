@@ -1,5 +1,7 @@
 """Noise priors: zero mean, unit variance, and a chosen shell spectrum E(k)."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,36 +10,39 @@ from hpc.refiner.config import Refinement
 
 
 def colour(white: Tensor, refine: Refinement, box: SpectralGrid, fitted: Tensor | None, velocity: list[int]) -> Tensor:
-    """Shapes white noise, (..., channel, z, y, x), by the per-mode amplitude sqrt(E(k))/k.
+    """Shapes white noise, (..., channel, *space), so that its shells have the energy E(k).
 
-    `fitted` is (2, shells): wavenumbers and the training data's E at them. `velocity` indexes u, v and w. If the noise
-    is to be divergence-free, those three are projected and scaled by one factor, and other channels stay white.
+    `fitted` is (2, shells): wavenumbers and the training data's E at them. If the noise is to be divergence-free,
+    the `velocity` channels, along x, y[, z], are projected and scaled by one factor, and the others stay white.
     """
-    k = box.k2.sqrt()
-    amplitude = torch.where(k > 0, (_spectrum(k, refine, fitted) * box.inverse_k2).sqrt(), 0)
-    if refine.divergence_free:
+    dims = len(box.shape)
+    k = (box.k.square().sum(0) if refine.nyquist_as_zero else box.k2).sqrt()
+    amplitude = torch.where(k > 0, (_spectrum(k, refine, fitted) / k ** (dims - 1)).sqrt(), 0)
+    if refine.divergence_free and not refine.nyquist_as_zero:
         # A Nyquist mode has no sign, so it has no direction to be projected against.
         for axis, n in enumerate(box.shape):
             if n % 2 == 0:
                 amplitude.select(axis, n // 2).zero_()
-    amplitude /= ((amplitude.square() * box.multiplicity).sum() / white.shape[-3:].numel()).sqrt()
+    amplitude /= ((amplitude.square() * box.multiplicity).sum() / math.prod(box.shape)).sqrt()
     if not refine.divergence_free:
         return box.inverse(box.forward(white) * amplitude)
-    noise = white.clone()
-    modes = box.project(box.forward(white[..., velocity, :, :, :]) * amplitude)
-    noise[..., velocity, :, :, :] = box.inverse(modes) * 1.5**0.5  # projection keeps two of three directions
-    return noise
+    channels = list(white.unbind(-dims - 1))
+    modes = box.project(box.forward(torch.stack([channels[c] for c in velocity], -dims - 1)) * amplitude)
+    projected = box.inverse(modes) * math.sqrt(dims / (dims - 1))  # projection removes one of the directions
+    for channel, component in zip(velocity, projected.unbind(-dims - 1), strict=True):
+        channels[channel] = component
+    return torch.stack(channels, -dims - 1)
 
 
 def _spectrum(k: Tensor, refine: Refinement, fitted: Tensor | None) -> Tensor:
     if refine.noise == "white":
-        return k.square()
+        return k ** (k.ndim - 1)
     if refine.noise == "von_karman":
         return k**4 / (1 + (k / refine.k0).square()) ** (17 / 6)
     if refine.noise == "power" and refine.beta is not None:
-        return k**-refine.beta
+        return (k / k.max()) ** -refine.beta
     assert fitted is not None
     if refine.noise == "data":
         return fitted[1][(k / fitted[0, 0]).round().long().clamp(1, fitted.shape[1]) - 1]
     x, y = (values - values.mean() for values in fitted.clamp_min(1e-30).log())
-    return k ** ((x * y).sum() / x.square().sum())
+    return (k / k.max()) ** ((x * y).sum() / x.square().sum())

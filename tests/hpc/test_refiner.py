@@ -1,4 +1,4 @@
-"""The refiner against its plain form, and its physics."""
+"""The refiner against its plain form."""
 
 import math
 import re
@@ -6,139 +6,56 @@ import re
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 import datastore
 import hpc
-from datastore.physics.navier_stokes import NavierStokes
 from datastore.physics.spectral import SpectralGrid, divergence
 from hpc.engine.randomness import generator
-from hpc.engine.task import FirstStart, Resources
-from hpc.nets.blocks import Conv, Norm
-from hpc.nets.unet import UNet
-from hpc.refiner import metrics, prior
 from hpc.refiner.config import Refinement
 from hpc.refiner.noise import colour
-from hpc.refiner.symmetry import Symmetries
-from hpc.refiner.task import RefinerTask
-from jobs.recipes import resolve
+from tests.commands import refusal, run, run_json
+from tests.hpc.forecasting import SHORT, TINY, prepared, randomised
 from tests.reference import refiner as plain
-from tests.support import cli, cli_json, convert, refused, save_cubes, solenoidal
-
-
-def randomised(module):
-    torch.manual_seed(0)
-    for parameter in module.parameters():
-        parameter.data += 0.05 * torch.randn(parameter.shape)
-    return module
-
-
-def prepared(store, *overrides, recompute="none"):
-    task = RefinerTask(resolve("refiner/smoke", ["model.blocks=2", *overrides]), datastore.open(store))
-    model = randomised(task.create(FirstStart()))
-    task.prepare(model, Resources(torch.device("cpu"), 1 << 20, 1))
-    task.set_recomputation(model, recompute)
-    return task, model
-
-
-def test_the_paper_size():
-    with torch.device("meta"):
-        net, reference = UNet(3, 40, 20, 64, (1, 2, 2, 4), 2), plain.PlainNet()
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
-            reference(*torch.empty(2, 1, 20, 128, 128, 128), torch.zeros(1))
-    assert sum(p.numel() for p in net.parameters()) == 50_367_508
-    assert (
-        net.cost([128] * 3)[0] == pytest.approx(counter.get_total_flops(), rel=1e-4) == pytest.approx(11.3e12, rel=0.01)
-    )
+from tests.support import ROOT, convert, save_cubes, solenoidal
 
 
 @pytest.mark.parametrize("recompute", ["none", "norms", "blocks"])
 def test_loss_and_gradients_match_the_plain_form(turbulence, recompute):
-    task, model = prepared(turbulence, "train.batch=8", recompute=recompute)
+    task, model = prepared(datastore.open(turbulence), "model.blocks=2", "train.batch=8")
+    task.set_recomputation(model, recompute)
     reference = plain.PlainNet(8, (1, 2))
     reference.load_state_dict(model.net.state_dict())
     batch = task.batch(1, range(8))
-    assert set(batch["level"].tolist()) == {0, 1, 2}
+    assert set(batch["levels"]) == {0, 1, 2}
     ours, theirs = task.loss(model, batch)["loss"], 0
-    for window, level, tau, noise in zip(*(batch[key] for key in ("window", "level", "tau", "noise")), strict=True):
+    noises = task.white_noise(batch, batch["window"][:, 5:])
+    for window, level, tau, noise in zip(batch["window"], batch["levels"], batch["tau"], noises, strict=True):
         history, target, noise = (x.flatten(0, 1)[None] for x in (window[:5], window[5:], noise))
-        theirs = theirs + plain.loss(reference, history, target, level.item(), [0.01, 0.001], tau, noise) / 8
+        theirs = theirs + plain.loss(reference, history, target, level, [0.01, 0.001], tau, noise) / 8
     torch.testing.assert_close(ours, theirs)
     (ours + theirs).backward()
     for name, parameter in reference.named_parameters():
         torch.testing.assert_close(model.net.get_parameter(name).grad, parameter.grad, rtol=1e-3, atol=1e-4)
 
 
-def test_bf16_keeps_the_noise_of_the_finest_level():
-    """σ = 0.001 is below bf16's spacing, so it must be filtered out of the input before anything is rounded."""
-    net, seen = UNet(3, 1, 1, 4, (1,), 1), []
-    net.image_proj.weight.data.zero_()[:, 0, 1, 1] = torch.tensor([-500.0, 1000, -500])
-    net.down_blocks[0][0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, 0, :, :, 1:-1].float()))
-    field = 1.3 + 0.001 * torch.randn(1, 1, 8, 8, 8)
-    for mixed in (False, True):
-        with torch.autocast("cpu", enabled=mixed):
-            assert net(field, torch.zeros(1)).dtype == torch.float32
-    assert 0 < (seen[1] - seen[0]).norm() < 0.01 * seen[0].norm()
-
-
-def test_both_forms_of_the_norm_agree():
-    norm, x = randomised(Norm(2, 6)), torch.randn(2, 6, 5, 4, 3).contiguous(memory_format=torch.channels_last_3d) + 3
-    torch.testing.assert_close(F.gelu(norm.by_moments(x)), norm(x))
-    assert norm.by_moments(x.bfloat16()).is_contiguous(memory_format=torch.channels_last_3d)
-
-
-@pytest.mark.parametrize(("groups", "side"), [(1, 9), (8, 9), (8, 33)])
-def test_the_norm_in_bf16_follows_fp32_and_spares_its_input(groups, side):
-    norm, x = randomised(Norm(groups, 32)), torch.randn(3, 32, side, side).bfloat16()
-    narrow, wide = x.contiguous(memory_format=torch.channels_last).requires_grad_(), x.float().requires_grad_()
-    with torch.no_grad():
-        inferred = norm(narrow)
-    ours, exact = norm(narrow), norm(wide)
-    (ours.sum() + exact.sum()).backward()
-    assert torch.equal(narrow, x)
-    for found, expected in ((inferred, exact), (ours, exact), (narrow.grad, wide.grad)):
-        assert found.dtype == torch.bfloat16 and found.is_contiguous(memory_format=torch.channels_last)
-        assert (found - expected).norm() < 0.01 * expected.norm()
-
-
 def test_compiled_norms_give_the_same_gradients(turbulence):
     found = []
     for setting in ("false", "true"):
         torch.manual_seed(0)
-        task, model = prepared(turbulence, "model.multipliers=[1]", f"engine.compile={setting}", recompute="norms")
+        task, model = prepared(datastore.open(turbulence), "model.multipliers=[1]", f"engine.compile={setting}")
+        task.set_recomputation(model, "norms")
         task.loss(model, task.batch(0, range(1)))["loss"].backward()
         found.append([parameter.grad for parameter in model.parameters()])
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("wrap", [(False, False, False), (True, True, True), (True, False, True), (False, True, False)])
-def test_winograd_gives_the_plain_convolution_and_its_gradients(wrap):
-    torch.manual_seed(0)
-    conv, x = Conv(3, 16, 3).double(), torch.randn(2, 16, 14, 19, 17, dtype=torch.float64, requires_grad=True)
-    conv.wrap, padded = wrap, x
-    for axis, wraps in enumerate(wrap):
-        padded = F.pad(padded, [int(side // 2 == 2 - axis) for side in range(6)], "circular" if wraps else "constant")
-    outputs = conv(x), F.conv3d(padded, conv.weight, conv.bias)
-    assert "Winograd" in outputs[0].grad_fn.name()
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), [x, *conv.parameters()]) for y in outputs))
-
-
-def test_periodic_padding():
-    conv, x = Conv(3, 2, 3), torch.randn(1, 2, 4, 5, 6, requires_grad=True)
-    conv.wrap = (True, False, True)
-    ours, theirs = (
-        conv(x),
-        F.conv3d(F.pad(x, (1, 1, 0, 0, 1, 1), "circular"), conv.weight, conv.bias, padding=(0, 1, 0)),
-    )
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (ours, theirs)))
-    net, x = randomised(UNet(3, 2, 2, 4, (1, 2), 1)), torch.randn(1, 2, 8, 8, 8)
-    net.set_wrap([True] * 3)
-    shifted = net(x.roll((2, 4, 6), (2, 3, 4)), torch.zeros(1))
-    torch.testing.assert_close(shifted, net(x, torch.zeros(1)).roll((2, 4, 6), (2, 3, 4)))
+def test_every_weight_learns_in_bf16_after_passes_without_gradients(turbulence):
+    task, model = prepared(datastore.open(turbulence), *SHORT, "data.rounds=2", "refine.own_errors=true")
+    with torch.autocast("cpu"):
+        loss = task.loss(model, task.largest_batch(1))["loss"]
+    loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
 
 
 def test_an_authors_checkpoint_forecasts_as_the_plain_network(tmp_path):
@@ -152,7 +69,7 @@ def test_an_authors_checkpoint_forecasts_as_the_plain_network(tmp_path):
         state["model." + re.sub(r"(downsamples\.\d)", r"\1.conv", key)] = tensor
     config = {"REFINER_STEPS": 2, "SIGMA_SCHEDULE": "fixed_range", "ODE_STEPS": 3, "SIGMA_MAX": 0.3, "SIGMA_MIN": None}
     torch.save({"model_state_dict": state, "config": config}, tmp_path / "best.pt")
-    assert "N = 3" in cli("import", tmp_path / "best.pt", "--out", tmp_path / "run", "--store", store.path).stderr
+    assert "N = 3" in run("import", tmp_path / "best.pt", "--out", tmp_path / "run", "--store", store.path).stderr
     mean, std = (torch.from_numpy(x).view(4, 1, 1, 1) for x in store.statistics())
     history = ((torch.from_numpy(in_files[:5]) - mean) / std).flatten(0, 1)[None]
     for levels in (2, 1):  # fewer levels keep the trained embedding and σ
@@ -166,10 +83,10 @@ def test_an_authors_checkpoint_forecasts_as_the_plain_network(tmp_path):
         ours = model.forecast(fields[None, :5]).permute(0, 1, 2, 5, 3, 4)
         torch.testing.assert_close(ours, expected.unflatten(1, (5, 4)) * std + mean, atol=1e-4, rtol=1e-4)
     np.savez(tmp_path / "stats.npz", mean=[4, 3, 2, 1], std=[1, 1, 1, 1], indicators=list("pwvu"))
-    cli("import", tmp_path / "best.pt", "--out", tmp_path / "bare", "--stats", tmp_path / "stats.npz")
+    run("import", tmp_path / "best.pt", "--out", tmp_path / "bare", "--stats", tmp_path / "stats.npz")
     assert hpc.load(tmp_path / "bare").mean.flatten().tolist() == [1, 2, 3, 4]
     torch.save({"model_state_dict": state, "config": config | {"NOISE_TYPE": "pink"}}, tmp_path / "best.pt")
-    assert "'pink'" in refused("import", tmp_path / "best.pt", "--out", tmp_path / "x", "--store", store.path)
+    assert "'pink'" in refusal("import", tmp_path / "best.pt", "--out", tmp_path / "x", "--store", store.path)
 
 
 def test_schedules():
@@ -211,57 +128,16 @@ def test_each_noise_prior_has_its_spectrum_and_unit_variance(settings, expected,
         assert torch.equal(noise[:, 3], white[:, 3])
 
 
-@pytest.mark.parametrize(("shape", "orders"), [((12, 12, 12), 6), ((8, 12, 12), 2), ((8, 10, 12), 1)])
-def test_each_symmetry_maps_a_solution_to_a_solution(shape, orders):
-    box = SpectralGrid(shape, [0.5] * 3)
-    solver, symmetries = NavierStokes(box, 0.05), Symmetries(shape, [0.5] * 3, [True] * 3, [0, 1, 2])
-
-    def evolve(velocity):
-        modes = box.forward(velocity) * box.resolved
-        return torch.stack([solver.fields(modes), solver.fields(solver.advance(modes, 0.1))])
-
-    solution = evolve(torch.from_numpy(solenoidal(1, shape, spacing=[0.5] * 3)[0, :3]))
-    assert len(symmetries.orders) == orders and (solution[1] - solution[0]).abs().max() > 0.05
-    for order in symmetries.orders:
-        for flips in np.ndindex(2, 2, 2):
-            moved = symmetries.apply(solution, [*order, *flips, 1, 5, 2])
-            torch.testing.assert_close(evolve(moved[0, :3]), moved, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(("flow", "settings", "upkeep"), [("fit", {"spinup": 1}, 1), ("tgv", {"spinup": 2}, 0)])
-def test_the_prior_learns_from_the_frames_whether_the_large_scales_are_kept_up(simulate, flow, settings, upkeep):
-    store = simulate(flow, n=16, frames=12, viscosity=0.03, **settings)
-    velocity = torch.from_numpy(store.read())[:, :3]
-    closure, error = prior.fit_closure([velocity[:6]], store.spacing, store.dt)
-    assert closure.upkeep[1] == pytest.approx(upkeep, abs=0.25) and error < 0.1
-    forecast = prior.Solver(store.spacing, store.dt, closure).forecast(velocity[6], 5)[-1, :3]
-    assert abs(forecast.square().sum() / velocity[-1].square().sum() - 1) < 0.03
-
-
-def test_the_prior_keeps_its_small_scales_between_rounds():
-    velocity, settings = torch.from_numpy(solenoidal(1, (8, 9, 10))[0, :3]), ([0.7] * 3, 0.2, prior.Closure(0.01))
-    whole, solver = prior.Solver(*settings).forecast(velocity, 4), prior.Solver(*settings)
-    middle = solver.forecast(velocity, 2)[-1, :3]
-    torch.testing.assert_close(solver.forecast(middle, 2), whole[2:], atol=1e-4, rtol=0)
-    assert (prior.Solver(*settings).forecast(middle, 2) - whole[2:]).abs().max() > 0.01
-
-
-@pytest.mark.parametrize("periodic", [(True, True, True), (False, True, False)])
-def test_ssim_equals_the_literal_window(periodic):
-    a, b = torch.from_numpy(solenoidal(1)[0, :2]) + 2
-    assert metrics.ssim(a, a + 0.3 * b, periodic) == pytest.approx(
-        plain.ssim(a.double(), (a + 0.3 * b).double(), periodic), abs=1e-5
-    )
-
-
 def test_evaluate_forecast_and_report(turbulence, tmp_path):
-    run, store = tmp_path / '<b>"run" $x', datastore.open(turbulence)
-    cli("train", "refiner/smoke", "--store", turbulence, "--out", run, "engine.precision=fp32", "model.residual=true")
-    result = cli_json("evaluate", run)
+    folder, store = tmp_path / '<b>"run" $x', datastore.open(turbulence)
+    run(
+        "train", "refiner/smoke", "--store", turbulence, "--out", folder, "engine.precision=fp32", "model.residual=true"
+    )
+    result = run_json("evaluate", folder)
     assert not result["in_sample"] and result["items"] == 1 and "2 of the 3 rounds" in result["notes"][0]
-    cli("forecast", run, "--start", 90, "--steps", 13, "--out", tmp_path / "ahead")
-    other = ("forecast", run, "--start", 90, "--steps", 13, "--out", tmp_path / "ahead", "engine.precision=bf16")
-    assert "already holds a store" in refused(*other)
+    run("forecast", folder, "--start", 90, "--steps", 13, "--out", tmp_path / "ahead")
+    other = ("forecast", folder, "--start", 90, "--steps", 13, "--out", tmp_path / "ahead", "engine.precision=bf16")
+    assert "already holds a store" in refusal(*other)
     ahead = datastore.open(tmp_path / "ahead")
     np.testing.assert_allclose(ahead.per_frame("time")[:10], store.per_frame("time")[90:])
     forecast, truth = torch.from_numpy(ahead.read(5, 10)), torch.from_numpy(store.read(95, 100))
@@ -271,31 +147,19 @@ def test_evaluate_forecast_and_report(turbulence, tmp_path):
         assert {key: rows[name][key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
     assert rows["truth"]["div_mean"] == pytest.approx(plain.metrics(truth, truth)["div_mean"], rel=1e-4)
     assert rows["model"]["rmse.p"] == pytest.approx((forecast - truth)[:, 3].square().mean().sqrt().item(), rel=1e-4)
-    long = cli_json("evaluate", run, "--split", "train", "--rounds", 4, "stride=20", "project=end")
+    long = run_json("evaluate", folder, "--split", "train", "--rounds", 4, "stride=20", "project=end")
     assert long["in_sample"] and long["rows"][0]["values"]["div_mean"] < 1e-3 * rows["model"]["div_mean"]
-    page = (run / "report.html").read_text() if cli("report", run) else ""
+    page = (folder / "report.html").read_text() if run("report", folder) else ""
     assert page.count("data:image/png") == 9 and page.count("data:image/gif") == 1 and "In-sample" in page
     assert "<b>" not in page and "http" not in re.sub('src="[^"]*"', "", page)
 
 
-@pytest.mark.parametrize("options", [{}, {"crop": "1:,:,:7"}, {"channels": ["u", "v", "w"]}, {"channels": ["p"]}])
-def test_every_ingredient_adapts_to_the_store(simulate, tmp_path, options):
-    source = save_cubes(tmp_path / "in", simulate("fit", n=12, frames=24, spinup=0.5).read(), 0.04 * np.arange(24))
-    store = convert(source, tmp_path / "s", axes="zyx", periodic="y" if "crop" in options else "xyz", **options)
-    everything = [
-        "model.residual=true",
-        "model.periodic=true",
-        "model.prior=true",
-        "data.augment=true",
-        "data.rounds=2",
-        "data.crop=null",
-    ]
-    task, model = prepared(store.path, *everything, "refine.own_errors=true", "refine.noise=data", "model.history=2")
-    notes, whole = " ".join(task.notes), "crop" not in options and len(store.channels) > 1
-    assert model.has_prior == whole == ("prior is off" not in notes)
-    assert ("off along z, x" in notes) == ("crop" in options) and ("Augmentation is off" in notes) == (
-        store.channels == ["p"]
-    )
-    for step in range(3):
-        assert task.loss(model, task.batch(step, range(4)))["loss"].isfinite()
-    assert model.forecast(store.read(0, 2)[None], steps=7).shape == (1, 7, *store.shape[1:])
+def test_the_migration_pages_options_give_the_authors_scores(tmp_path, turbulence):
+    """They take any files for a periodic 2π cube in (z, y, x) order. These are transposed, and do not wrap."""
+    fields = datastore.open(turbulence).read(0, 10)[:, :, 1:, 1:, 1:].transpose(0, 1, 4, 3, 2).copy()
+    options = re.search(r"data convert \S+ \S+ (--axes [^#\n]*)", (ROOT / "docs/migrating.md").read_text())[1]
+    run("data", "convert", save_cubes(tmp_path / "in", fields), tmp_path / "s", *options.split())
+    run("train", "refiner/smoke", "--store", tmp_path / "s", "--out", tmp_path / "run", *TINY, *SHORT, "train.steps=1")
+    found = run_json("evaluate", tmp_path / "run", "--split", "all", "--rounds", 1, "stride=100")["rows"][1]["values"]
+    expected = plain.metrics(torch.from_numpy(fields[[1, 1]]), torch.from_numpy(fields[2:4]))
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3)

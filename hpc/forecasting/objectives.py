@@ -1,0 +1,57 @@
+"""The loss of a forecast against the truth: a built-in one, or a user's function."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from datastore import InputError
+from hpc.engine import plugins
+from hpc.forecasting.model import Context, Forecaster
+
+
+@dataclass(frozen=True)
+class Example:
+    """A batch as the objective needs it. Fields are (batch, horizon, channel, *space)."""
+
+    context: Context
+    #: In standardised units, with missing values filled from their neighbours.
+    truth: Tensor
+    #: Where the truth was measured. None if it was everywhere.
+    valid: Tensor | None
+
+
+class Loss:
+    """What `train.loss` names. Missing cells count in none."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._function = plugins.function(name) if plugins.is_reference(name) else None
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is `of_error` alone, rather than a user's function."""
+        return self._function is None
+
+    def of_error(self, error: Tensor, valid: Tensor | None) -> Tensor:
+        """The squared or absolute error, averaged over space and the batch, and summed over frames and channels."""
+        error = error if valid is None else error.where(valid, 0)
+        return (error.abs() if self._name == "mae" else error.square()).mean() * error.shape[1] * error.shape[2]
+
+    def __call__(self, model: Forecaster, output: Tensor, example: Example, counts: Tensor | None = None) -> Tensor:
+        """The loss of the network's output, which is in the working space.
+
+        A user's function gets (forecast, truth) in standardised units. The forecast equals the truth in missing cells,
+        and wherever `counts` is false.
+        """
+        if self._function is None:
+            return self.of_error(output - model.working(example.truth, example.context), example.valid)
+        forecast = model.standard(output, example.context)
+        for used in (example.valid, counts):
+            forecast = forecast if used is None else forecast.where(used, example.truth)
+        with torch.autocast(output.device.type, enabled=False):
+            value = self._function(forecast, example.truth)
+        if not (isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()):
+            given = f"{value.dtype} of {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise InputError(f"train.loss={self._name} must return a tensor with one real number, not {given}")
+        return value

@@ -1,0 +1,75 @@
+"""Scores one held-out run, round by round, beside persistence, the bare solver and the truth itself."""
+
+from dataclasses import asdict
+
+import numpy as np
+from torch import Tensor
+
+from hpc.engine.evaluator import Sums
+from hpc.engine.randomness import generator
+from hpc.forecasting import scores
+from hpc.forecasting.model import Forecaster
+from hpc.forecasting.series import Series
+
+
+def score_run(model: Forecaster, series: Series, scored: range, picture_step: int | None) -> list[Sums]:
+    """For each round of the `scored` frames, the scores of each forecast. It holds one round at a time.
+
+    With `picture_step`, a plane of each frame comes too, at every so many points.
+    """
+    target = scored.start
+    history = model.tensor(series.read(target - model.history, model.history))
+    conditions = model.tensor(series.conditions(model.fitted.inputs, series.store.trajectory_of(target)))
+    random = generator(model.recipe.evaluate.seed, "evaluation", target - model.history)
+    forecasts = model.rollout(history[None], conditions[None], random)
+    last = model.persistence(history)
+    solved, solvers = last[None], model.solvers(1, series.grid)
+    found = []
+    for first in scored[:: model.horizon]:
+        truth = model.tensor(series.read(first, model.horizon))
+        entries = {"model": next(forecasts)[0], "persistence": last.expand_as(truth)}
+        for solver in solvers:
+            entries["solver"] = solved = solver.forecast(solved[-1], model.horizon)
+        record = {"truth": _flow(truth, truth, series)}
+        for name, frames in entries.items():
+            record[name] = _errors(frames, truth, series, model.std) | _flow(frames, truth, series)
+        if picture_step:
+            shown = {"truth": truth, "model": entries["model"].where(~truth.isnan(), truth)}
+            record["slices"] = {name: _planes(frames, picture_step) for name, frames in shown.items()}
+        found.append(record)
+    return found
+
+
+def _has_spectra(series: Series) -> bool:
+    return bool(series.grid.spectrum_axes()) and not series.store.meta.masked
+
+
+def _spectrum(frame: Tensor, series: Series) -> list[list[float]]:
+    """[k, E(k)] of a frame's velocity. Without one it is the first channel's, as the channels' units may differ."""
+    return series.grid.spectrum(frame[series.velocity or [0]]).tolist()
+
+
+def _errors(frames: Tensor, truth: Tensor, series: Series, std: Tensor) -> Sums:
+    found = {name: values.tolist() for name, values in asdict(scores.Errors.of(frames, truth, std)).items()}
+    found["ssim"] = scores.mean_ssim(frames, truth, series.grid.periodic, series.store.meta.masked)
+    if _has_spectra(series):
+        found["error_spectrum"] = _spectrum(frames[-1] - truth[-1], series)
+    return found
+
+
+def _flow(frames: Tensor, truth: Tensor, series: Series) -> Sums:
+    found: Sums = {}
+    if velocity := series.velocity:
+        found |= scores.flow_scores(frames[:, velocity], truth[:, velocity], series.grid, series.store.meta.masked)
+    if _has_spectra(series):
+        found["spectrum"] = _spectrum(frames[-1], series)
+    return found
+
+
+def _planes(frames: Tensor, step: int) -> list[list[list[float]]]:
+    """The first channel of each frame, on the middle z plane if there is a z, thinned and rounded for a picture."""
+    planes = frames[:, 0, frames.shape[2] // 2] if frames.ndim == 5 else frames[:, 0]
+    values = planes[:, ::step, ::step].cpu().double().numpy()
+    finite = values[np.isfinite(values)]
+    spread = np.ptp(finite) if finite.size else 0
+    return (values.round(4 - int(np.log10(spread))) if spread else values).tolist()

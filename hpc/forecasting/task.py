@@ -1,0 +1,164 @@
+"""Training a forecaster: its first start, its batches, its loss and its validation."""
+
+import math
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datastore import Store
+from datastore.physics.navier_stokes import SOLVER_BYTES_PER_POINT
+from hpc.engine.metadata import DataDescription
+from hpc.engine.randomness import generator
+from hpc.engine.task import Batch, Cost, FirstStart, Resources, Task, Weights
+from hpc.forecasting import scores
+from hpc.forecasting.config import ForecastRecipe
+from hpc.forecasting.fitted import Fitted
+from hpc.forecasting.fitting import Fitter
+from hpc.forecasting.model import Forecaster
+from hpc.forecasting.objectives import Example, Loss
+from hpc.forecasting.prior import FINER
+from hpc.forecasting.series import Series, spread
+from hpc.forecasting.windows import Sample, Windows
+from hpc.nets.norm import Norm
+from hpc.nets.unet import UNet
+
+RecipeT = TypeVar("RecipeT", bound=ForecastRecipe)
+ModelT = TypeVar("ModelT", bound=Forecaster)
+
+_VALIDATION_WINDOWS = 32
+#: Without gradients, the U-Net's peak holds about this many fields of its first level's width.
+_INFERENCE_WIDTHS = 14
+
+
+class ForecastTask(Task[RecipeT, ModelT], Generic[RecipeT, ModelT]):
+    """Regression on the next frames. A subclass gives `build`, and may replace `objective`."""
+
+    best: str | None = "standardised_mse"
+
+    def __init__(self, recipe: RecipeT, store: Store) -> None:
+        super().__init__(recipe, store)
+        self.series, self.forecast_loss = Series(recipe, store), Loss(recipe.train.loss)
+        shape = [min(n, recipe.data.crop or n) for n in self.series.grid.shape]
+        periodic = [axis.periodic and axis.size == n for axis, n in zip(store.meta.axes, shape, strict=True)]
+        #: The grid of a training sample.
+        self.crop = self.series.grid.resized(shape, periodic)
+        if recipe.model.network == "unet":
+            self.recomputations = ("none", "norms", "blocks")
+        self._choose_windows(recipe)
+        if not self.validations:
+            self.notes.append(
+                "The val split holds no whole window, so there is no validation and the last weights are kept."
+            )
+
+    def _choose_windows(self, recipe: ForecastRecipe) -> None:
+        self.targets, self._held_out = recipe.first_targets(self.store, "train", recipe.data.rounds), []
+        if "val" in self.store.meta.splits:
+            available = recipe.first_targets(self.store, "val", 1, recipe.model.horizon)
+            self._held_out = spread(available, _VALIDATION_WINDOWS)
+        self.validations = len(self._held_out)
+
+    def build(self, data: DataDescription, fitted: Fitted) -> ModelT:
+        """A model with new weights."""
+        raise NotImplementedError
+
+    def create(self, start: FirstStart) -> ModelT:
+        fit = Fitter(self.recipe, self.series, self.crop, start).fit()
+        self.notes += fit.notes
+        model = self.build(self.series.description(), fit.fitted)
+        for name, values in fit.buffers.items():
+            model.get_buffer(name).copy_(values)
+        return model
+
+    def inherit(self, model: ModelT, parent: Weights) -> Weights:
+        """The parent's network, with the buffers that `create` has chosen for this data."""
+        return parent | {name: buffer for name, buffer in model.named_buffers(recurse=False) if name in parent}
+
+    def prepare(self, model: ModelT, resources: Resources) -> None:
+        if model.fitted.version_1:
+            self.best = "mse"
+            data = self.recipe.data.model_copy(update={"lead_in": None})
+            self._choose_windows(self.recipe.model_copy(update={"data": data}))
+        for module in model.modules():
+            if self.recipe.engine.compile and isinstance(module, Norm):
+                module.fuse()
+        self._windows = Windows(model, self.series, self.crop, self.targets, resources)
+
+    def set_recomputation(self, model: ModelT, kind: str) -> None:
+        if isinstance(model.net, UNet):
+            model.net.recompute = kind  # type: ignore[assignment]
+
+    def estimate(self, model: ModelT, itemsize: int) -> Cost | None:
+        if not isinstance(model.net, UNet) or self.recipe.model.network != "unet":
+            return None
+        flops, values = model.net.cost(self.crop.shape)
+        points, frame = math.prod(self.series.grid.shape), 4 * len(self.series.channels)
+        solver = SOLVER_BYTES_PER_POINT * FINER**self.crop.dims * points if model.fitted.solver else 0
+        # The windows that are read ahead, and the float32 copies on the way in and out.
+        frames = 4 * (model.history + self.recipe.data.rounds * model.horizon) + 6 * model.horizon
+        fields = frames * frame * math.prod(self.crop.shape) + solver
+        width = self.recipe.model.width * self.recipe.model.multipliers[0]
+        validation = points * (_INFERENCE_WIDTHS * width * itemsize + 4 * (model.history + model.horizon) * frame)
+        memory = {kind: count * itemsize + fields for kind, count in values.items()}
+        return Cost(3 * flops, memory, validation + solver if self.validations else 0)
+
+    def batch(self, step: int, slots: range) -> Batch:
+        # Drawn once per step, so that every sample of a step is as long as the others.
+        rounds = generator(self.recipe.seed, "rounds", step).integers(self.recipe.data.rounds).item() + 1
+        return self.gather(self._windows.draw(step, slots), rounds)
+
+    def largest_batch(self, samples: int) -> Batch:
+        return self.gather(self._windows.draw(0, range(samples)), self.recipe.data.rounds)
+
+    def gather(self, samples: list[Sample], rounds: int) -> Batch:
+        """The batch of these samples. An objective may add what it draws for each."""
+        return {"samples": samples, **self._windows.read(samples, rounds)}
+
+    def loss(self, model: ModelT, batch: Batch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            example = self._example(model, batch)
+        return {"loss": self.objective(model, example, batch)}
+
+    def objective(self, model: ModelT, example: Example, batch: Batch) -> Tensor:
+        """The loss of a batch."""
+        return self.forecast_loss(model, model.regress(example.context), example)
+
+    def _example(self, model: ModelT, batch: Batch) -> Example:
+        """Applies each sample's symmetry. A window of several rounds starts with the model's own forecasts."""
+        window, conditions, solved = batch["window"], batch["conditions"], batch.get("solved")
+        if solved is None and model.fitted.solver:
+            solved = torch.stack([self._windows.solved(model, sample) for sample in batch["samples"]])
+        if augmenter := self._windows.augmenter:
+            moves = [sample.move for sample in batch["samples"]]
+            window = torch.stack(list(map(augmenter.apply, window, moves)))
+            conditions = torch.stack([move.scalars(fields) for fields, move in zip(conditions, moves, strict=True)])
+            if solved is not None:
+                solved = torch.stack(list(map(augmenter.apply, solved, moves)))
+        history, truth = window[:, : model.history], window[:, -model.horizon :]
+        context = model.context(history, conditions, self.crop, solved)
+        for _ in range((window.shape[1] - model.history) // model.horizon - 1):
+            history = model.fed_back(history, model.standard(model.regress(context), context))
+            solved = model.solved(history[:, -1], model.solvers(len(history), self.crop))
+            context = model.context(history, conditions, self.crop, solved)
+        # Autocast keeps the 16-bit weights that it made here without gradients, and would train on them.
+        torch.clear_autocast_cache()
+        return Example(context, model.filled(truth), ~truth.isnan() if model.masked else None)
+
+    def validate(self, model: ModelT, item: int) -> dict[str, float]:
+        """One round on whole held-out frames. No score depends on the units, but version 1's `mse`."""
+        target, series = self._held_out[item], self.series
+        window = model.tensor(series.read(target - model.history, model.history + model.horizon))
+        history, truth = window[: model.history], window[model.history :]
+        conditions = model.tensor(series.conditions(model.fitted.inputs, self.store.trajectory_of(target)))
+        random = generator(self.recipe.seed, "validation", item)
+        forecast = next(model.rollout(history[None], conditions[None], random))[0]
+        errors = scores.Errors.of(forecast, truth, model.std)
+        persistence = scores.Errors.of(model.persistence(history).expand_as(truth), truth, model.std)
+        variance = np.square(model.statistics()[1].ravel(), dtype=np.float64)
+        found = {
+            "vrmse": errors.overall(errors.vrmse, errors.frames),
+            "persistence_vrmse": errors.overall(persistence.vrmse, errors.frames),
+            "standardised_mse": errors.overall(errors.mse / variance, errors.valid),
+        }
+        return found | {"mse": errors.overall(errors.mse, errors.valid)} if model.fitted.version_1 else found
