@@ -35,7 +35,7 @@ class UNet(nn.Module):
         in_channels: int,
         out_channels: int,
         dims: int,
-        *positional: Any,
+        *,
         width: int = 64,
         multipliers: Sequence[int] = (1, 2, 2, 4),
         blocks: int = 2,
@@ -46,9 +46,6 @@ class UNet(nn.Module):
         classes: int = 0,
     ) -> None:
         super().__init__()
-        if positional:  # (dims, in, out, width, multipliers, blocks), until the last such caller has moved
-            dims, in_channels, out_channels = in_channels, out_channels, dims
-            width, multipliers, blocks = positional
         if dims not in (2, 3):
             raise ValueError(f"the U-Net takes grids of 2 or 3 dimensions, not {dims}")
 

@@ -90,7 +90,7 @@ def jet_store(folder):
         velocity *= 0.015 / np.sqrt(velocity.var(0).mean())
         with h5py.File(folder / "jet.h5", "w") as file:
             file["u"], file["v"] = velocity[..., 0], velocity[..., 1]
-        result("data", "convert", folder / "jet.h5", folder / "jet.zarr", "--dt", 1 / jet["fs_hz"])
+        result("data", "convert", folder / "jet.h5", folder / "jet.zarr", "--dims", "t,y,x", "--dt", 1 / jet["fs_hz"])
     return folder / "jet.zarr"
 
 
