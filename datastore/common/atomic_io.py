@@ -14,8 +14,6 @@ import xxhash
 
 from datastore.common.errors import InputError
 from datastore.common.locking import check_locks
-from datastore.common.locking import is_locked as is_locked
-from datastore.common.locking import locked as locked
 
 PARTIAL = ".partial-"
 _SCRATCH = re.compile(re.escape(PARTIAL) + r"[0-9a-f]{12}(\.[^.]*)?")

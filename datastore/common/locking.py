@@ -20,6 +20,7 @@ from typing import NamedTuple
 import psutil
 
 from datastore.common.errors import Failure, InputError
+from datastore.common.progress import Progress
 
 #: The lease of `.lock` is `.lock.eddyline-lease`, so a user's own `.lock` is never touched.
 LEASE_SUFFIX = ".eddyline-lease"
@@ -206,14 +207,19 @@ def _create(file: Path) -> int:
 def _await_death(file: Path, busy: str) -> _Sighting | None:
     """The lease once its holder is known to be dead, or None if it is gone. A live holder is an InputError."""
     first = seen = _look(file)
-    deadline = time.monotonic() + EXPIRY_SECONDS
+    began, announced = time.monotonic(), False
     while seen is not None:
-        alive = seen.alive()
-        if alive is False or (alive is None and seen == first and time.monotonic() > deadline):
+        alive, waited = seen.alive(), time.monotonic() - began
+        if alive is False or (alive is None and seen == first and waited > EXPIRY_SECONDS):
             return seen
         if alive or seen != first:
             who = f"process {seen.holder.pid} on {seen.holder.host}" if seen.holder else "just started"
             raise InputError(f"{busy} ({who}). Wait for it, or stop it.")
+        if waited > 3 * HEARTBEAT_SECONDS and not announced:
+            announced = True
+            Progress("lock").say(
+                f"The holder of {file} is silent. Taking over if it stays so for {EXPIRY_SECONDS:g} s."
+            )
         time.sleep(_POLL_SECONDS)
         seen = _look(file)
     return None

@@ -15,14 +15,9 @@ from datastore.format.store import Store
 from datastore.format.verify import Fault
 
 
-def repair(store: Store, selection: Selection, found: list[Fault]) -> None:
-    """Replaces what is at fault, once the store is known to come out as it was. Its bad `fields` shards are staged."""
+def repair(store: Store, selection: Selection, found: list[Fault], staged: dict[int, Receipt]) -> None:
+    """Replaces what is at fault, once the store is known to come out as it was. `staged` are new shards of `fields`."""
     fields = store.fields
-    staged = {
-        fault.shard: Receipt.load(target.receipt(store.path, fault.shard))
-        for fault in found
-        if fault.array == "fields" and fault.shard is not None
-    }
     digests = [staged[shard].file_digest if shard in staged else old for shard, old in enumerate(fields.digests)]
     arrays = {"fields": _staged(store, "fields", digests)}
 

@@ -3,37 +3,29 @@
 Each finished shard leaves a receipt, from which an interrupted conversion continues.
 """
 
-import math
 import shutil
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import psutil
 
 from datastore.common.communicator import Communicator, SingleProcess, on_leader, together
 from datastore.common.errors import InputError, Stopped
 from datastore.common.locking import locked
+from datastore.common.version import VERSION
 from datastore.convert import manifest, repair, target
 from datastore.convert.computed import Computed
+from datastore.convert.filler import Filler, memory_per_thread
 from datastore.convert.selection import Selection
-from datastore.convert.summaries import Problem, Receipt, Summary, first_problem
+from datastore.convert.summaries import Receipt
 from datastore.format.metadata import Provenance
 from datastore.format.shards import EMPTY, ShardedArray
 from datastore.format.store import LOCK, Store
 from datastore.format.verify import Fault, faults
-
-#: The memory that one process's threads may take together for the shards that they are writing.
-_BUFFER_BYTES = 600 << 20
-#: A shard is in memory as our values, as zarrs's copy of them, and encoded.
-_COPIES = 3
 
 
 class Origin(Protocol):
@@ -58,7 +50,7 @@ class WriteOptions:
     team: Communicator = field(default_factory=SingleProcess)
     threads: int = 1
     overwrite: bool = False
-    #: None gives shards of 32 MiB, and cuts a frame into slabs only above 64 MiB.
+    #: None gives shards of 16 MiB.
     shard_bytes: int | None = None
     #: Told the number of frames done, and of all frames, in this rank's share.
     progress: Callable[[int, int], None] = lambda done, total: None
@@ -70,15 +62,11 @@ class WriteOptions:
 Job = WriteOptions
 
 
-@dataclass
-class Written:
+class Written(NamedTuple):
     """The number of shards of `fields` that a call wrote, and what the user should know about it."""
 
     shards: int
     notes: list[str]
-
-    def __getitem__(self, key: str) -> Any:
-        return self.notes if key == "notes" else self.shards
 
 
 @dataclass
@@ -102,20 +90,18 @@ def write(origin: Origin, path: Path, options: WriteOptions | None = None) -> Wr
         plan = on_leader(options.team, lambda: _prepare(origin, path, options, locks))
         if isinstance(plan, Written):
             return plan
-        written = sum(together(options.team, lambda: _Filler(plan, options).run()))
-        if written < len(plan.todo):
-            done = plan.fields.shards - len(plan.todo) + written
+        filler = Filler(path, plan.selection, plan.fields, options.stop, options.progress)
+        shares = together(options.team, lambda: filler.fill(plan.todo, options.team, options.threads))
+        written = {shard: receipt for share in shares for shard, receipt in share.items()}
+        if len(written) < len(plan.todo):
+            done = plan.fields.shards - len(plan.todo) + len(written)
             raise Stopped(f"stopped with {done} of {plan.fields.shards} shards of {path} written", done)
-        return Written(written, plan.notes + on_leader(options.team, lambda: _finish(origin, plan)))
+        return Written(len(written), plan.notes + on_leader(options.team, lambda: _finish(origin, plan, written)))
 
 
 def check_target(origin: Origin, path: Path, overwrite: bool) -> str:
     """Refuses a path that holds anything but this origin's store, or a store to overwrite. Gives the fingerprint."""
-    target.check(
-        path,
-        getattr(origin, "inputs", None) or [Path(n) for n in origin.names if n.startswith("/")],
-        replacing=overwrite,
-    )
+    target.check(path, origin.inputs, replacing=overwrite)
     fingerprint = origin.fingerprint()
     if not overwrite and target.is_finished(path) and Store(path).meta.provenance.fingerprint != fingerprint:
         raise InputError(
@@ -182,11 +168,7 @@ def _prepare(origin: Origin, path: Path, options: WriteOptions, locks: ExitStack
 
 
 def _again(origin: Origin, store: Store, options: WriteOptions, why: str) -> _Plan:
-    target.check(
-        store.path,
-        getattr(origin, "inputs", None) or [Path(n) for n in origin.names if n.startswith("/")],
-        replacing=True,
-    )
+    target.check(store.path, origin.inputs, replacing=True)
     options = replace(options, compress=options.compress or store.fields.compressed)
     return _begin(origin, store.path, store.meta.provenance.fingerprint, options, [why])
 
@@ -227,6 +209,8 @@ def _begin(origin: Origin, folder: Path, fingerprint: str, options: WriteOptions
 
 def _begin_repair(origin: Origin, store: Store, found: list[Fault]) -> _Plan:
     folder, fingerprint = store.path, store.meta.provenance.fingerprint
+    if links := [fault.file for fault in found if fault.file.is_symlink()]:
+        raise InputError(f"{links[0]} is a link to a missing or damaged file. Restore that file, or delete the link.")
     target.clear_work(folder)
     target.write_plan(folder, {"sources": origin.names, "fingerprint": fingerprint, "shard_bytes": "as the store's"})
     selection = origin.open(target.scratch(folder))
@@ -244,95 +228,22 @@ def _is_staged(folder: Path, fields: ShardedArray, shard: int) -> bool:
     return receipt.exists() and (fields.file(shard).exists() or Receipt.load(receipt).file_digest == EMPTY)
 
 
-def _shard_bytes(fields: ShardedArray) -> int:
-    return math.prod(fields.shard_shape) * fields.dtype.itemsize
-
-
 def _check_room(fields: ShardedArray, folder: Path) -> None:
-    if _COPIES * _shard_bytes(fields) > psutil.virtual_memory().total:
+    if memory_per_thread(fields) > psutil.virtual_memory().total:
         raise InputError(
-            f"one shard of frames of shape {fields.shape[1:]} takes {_shard_bytes(fields) / 2**30:,.1f} GiB, over a "
-            "third of this machine's memory. Check the source, or use --stride, --crop or a smaller --shard-mb."
+            f"a shard of frames of shape {fields.shape[1:]} needs {memory_per_thread(fields) / 2**30:,.1f} GiB, "
+            "more than this machine has. Check the source, or use --stride, --crop or a smaller --shard-mb."
         )
     needed = fields.frame_bytes * fields.shape[0] - sum(file.stat().st_size for file in fields.path.glob("c.*"))
     if needed > (free := shutil.disk_usage(folder).free):
         raise InputError(f"{folder} needs {needed / 2**20:,.0f} MiB, but its disk has {free / 2**20:,.0f} MiB free.")
 
 
-class _Filler:
-    """Writes one rank's share of a plan's shards."""
-
-    def __init__(self, plan: _Plan, options: WriteOptions) -> None:
-        self._plan, self._options = plan, options
-        self._mine = plan.todo[options.team.rank :: options.team.size]
-        self._total = sum(len(plan.fields.frames(shard)) for shard in self._mine)
-        self._done = 0
-        self._counting = threading.Lock()
-        self._failed = threading.Event()
-
-    def run(self) -> int:
-        """Returns the number of shards that it finished."""
-        if self._plan.selection.source.sequential:
-            # On another thread, torch would start a second team of threads, and both would run slower.
-            return sum(map(self._write, self._mine))
-        affordable = _BUFFER_BYTES // (_COPIES * _shard_bytes(self._plan.fields))
-        with ThreadPoolExecutor(max(1, min(self._options.threads, affordable))) as pool:
-            return sum(pool.map(self._write, self._mine))
-
-    def _write(self, shard: int) -> bool:
-        """False if the work was stopped first, or another shard has failed."""
-        fields, selection = self._plan.fields, self._plan.selection
-        try:
-            values = self._read(shard)
-            if values is None:
-                return False
-            summary = Summary.of(values, fields, shard)
-            if problem := summary.problem(values, selection.layout.masked):
-                raise self._refusal(fields.frames(shard), problem)
-            Receipt(fields.write(shard, values), summary).save(target.receipt(self._plan.folder, shard))
-        except BaseException:
-            self._failed.set()
-            raise
-        if not selection.source.sequential:
-            self._count(len(values))
-        return True
-
-    def _read(self, shard: int) -> np.ndarray | None:
-        """Files are read a shard at a time. Computed frames come slowly, so each chunk of them may be the last."""
-        fields, selection = self._plan.fields, self._plan.selection
-        frames, region = fields.frames(shard), fields.box(shard)[2:]
-        step = fields.chunk[0] if selection.source.sequential else len(frames)
-        blocks = []
-        for offset in range(0, len(frames), step):
-            if self._failed.is_set() or self._options.stop():
-                return None
-            part = frames[offset : offset + step]
-            blocks.append(selection.read(part, *([region] if fields.slabs > 1 else [])))
-            if selection.source.sequential:
-                if problem := first_problem(blocks[-1], selection.layout.masked):
-                    raise self._refusal(part, problem)
-                self._count(len(part))
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-
-    def _refusal(self, frames: range, problem: Problem) -> InputError:
-        selection = self._plan.selection
-        message = f"{selection.where(frames[problem.frame], problem.channel)} holds {problem.what}."
-        if problem.what == "NaN" and not selection.source.sequential:
-            message += " Pass --missing mask if they mark missing values."
-        return InputError(message)
-
-    def _count(self, frames: int) -> None:
-        slabs = self._plan.fields.slabs
-        with self._counting:
-            self._done += frames
-            self._options.progress(math.ceil(self._done / slabs), math.ceil(self._total / slabs))
-
-
-def _finish(origin: Origin, plan: _Plan) -> list[str]:
+def _finish(origin: Origin, plan: _Plan, written: dict[int, Receipt]) -> list[str]:
     """Puts what was staged in its place. Returns notes for the user."""
     folder, layout, notes = plan.folder, plan.selection.layout, []
     if plan.faults:
-        repair.repair(Store(folder), plan.selection, plan.faults)
+        repair.repair(Store(folder), plan.selection, plan.faults, written)
     else:
         if origin.fingerprint() != plan.fingerprint:
             raise InputError("the sources changed during the conversion. Run it again once they are complete.")
@@ -343,9 +254,9 @@ def _finish(origin: Origin, plan: _Plan) -> list[str]:
             created=time.strftime("%F %T %z"),
             format=layout.format,
             notes=layout.notes,
-            version=version("eddyline"),
+            version=VERSION,
         )
-        receipts = [Receipt.load(target.receipt(folder, shard)) for shard in range(plan.fields.shards)]
+        receipts = [written.get(s) or Receipt.load(target.receipt(folder, s)) for s in range(plan.fields.shards)]
         old = Store(folder) if target.is_finished(folder) else None
         notes = manifest.commit(plan.fields, plan.selection, receipts, provenance, old)
         target.install(folder)

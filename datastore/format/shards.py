@@ -20,10 +20,9 @@ from datastore.common.errors import InputError
 from datastore.format import direct
 from datastore.format.digests import WHOLE_FRAME_BYTES, slab_axis
 
-#: By default a shard holds this much of whole frames. zarrs needs about three times a shard's size to write it.
-SHARD_BYTES = 32 << 20
-#: By default a frame larger than this is cut into slabs of at most this size.
-SLAB_BYTES = 64 << 20
+#: The default size of a shard. zarrs makes two copies of one as it writes it. From 32 MiB, glibc takes the memory for
+#: each afresh from the kernel, and the page faults nearly double the cost of a conversion.
+SHARD_BYTES = 16 << 20
 #: The digest of a shard that holds nothing but the fill value. Zarr keeps no file for it.
 EMPTY = ""
 
@@ -52,17 +51,16 @@ def _even(size: int, most: int) -> int:
     return _count(size, _count(size, most))
 
 
-def _shapes(shape: Sequence[int], itemsize: int, shard_bytes: int | None) -> tuple[list[int], list[int]]:
+def _shapes(shape: Sequence[int], itemsize: int, shard_bytes: int) -> tuple[list[int], list[int]]:
     """The shapes of a chunk and of a shard, for an array of (frame, channel, *space) or of fewer axes."""
     space, frame_bytes = shape[2:], math.prod(shape[1:]) * itemsize
-    slab_bytes, shard_bytes = shard_bytes or SLAB_BYTES, shard_bytes or SHARD_BYTES
     frames = min(shape[0], max(1, min(_SMALL_CHUNK_BYTES, shard_bytes) // frame_bytes))
     chunk = [frames, *shape[1:2], *map(_even, space, _CHUNK_SIDES[len(space)])]
     shard = [_count(size, side) * side for size, side in zip(shape, chunk, strict=True)]
     shard[0] = min(shard[0], frames * max(1, shard_bytes // (frames * frame_bytes)))
-    if space and frame_bytes > max(slab_bytes, WHOLE_FRAME_BYTES):
+    if space and frame_bytes > max(shard_bytes, WHOLE_FRAME_BYTES):
         axis = 2 + slab_axis(space)
-        layers = max(1, slab_bytes // (frame_bytes // shape[axis]))
+        layers = max(1, shard_bytes // (frame_bytes // shape[axis]))
         chunk[axis] = min(chunk[axis], layers)
         shard[axis] = chunk[axis] * _even(_count(shape[axis], chunk[axis]), layers // chunk[axis])
     return chunk, shard
@@ -108,7 +106,7 @@ class ShardedArray:
         import zarr
 
         dtype = np.dtype(dtype)
-        chunk, shard = _shapes(shape, dtype.itemsize, shard_bytes)
+        chunk, shard = _shapes(shape, dtype.itemsize, shard_bytes or SHARD_BYTES)
         files: dict[str, Any] = {}
         zarr.create_array(
             files,

@@ -3,15 +3,18 @@
 import os
 import shutil
 import subprocess
+import sys
 
+import h5netcdf
 import numpy as np
+import zarr
 
 import datastore
 from datastore.convert import writer
 from datastore.convert.computed import Computed
-from datastore.convert.readers.images import image_layout
+from datastore.convert.source import Layout
 from datastore.loading.cache import Loader
-from tests.bench.measure import benchmark, command, interleaved, ratio, row, seconds
+from tests.bench.measure import benchmark, command, in_process, interleaved, ratio, row, seconds
 from tests.support import save_cubes
 
 
@@ -40,6 +43,96 @@ def conversion(scratch):
             detail=detail,
         )
         row("  peak memory", peak, "GiB", most=2)
+
+
+def netcdf(path, frames, side, names="uvwp"):
+    """Random values under named dimensions, written a few layers at a time."""
+    layers = np.random.default_rng(0).standard_normal((8, side, side), np.float32)
+    with h5netcdf.File(path, "w") as file:
+        file.dimensions = {"time": frames, "z": side, "y": side, "x": side}
+        for name, size in file.dimensions.items():
+            file.create_variable(name, (name,), data=0.1 * np.arange(len(size)))
+        for name in names:
+            variable = file.create_variable(name, ("time", "z", "y", "x"), "f4")
+            for frame, z in np.ndindex(frames, side // 8):
+                variable[frame, 8 * z : 8 * z + 8] = layers
+    os.sync()
+    return path
+
+
+#: The same array, chunks, shards and checksums as ours, forced to disk as ours are.
+_XARRAY = """
+import os, sys, xarray, zarr, datastore
+fields = datastore.open(sys.argv[3]).fields
+encoding = {"chunks": fields.chunk, "shards": fields.shard_shape, "compressors": [zarr.codecs.Crc32cCodec()]}
+stacked = xarray.open_dataset(sys.argv[1]).to_dataarray("channel").transpose("time", ...).to_dataset(name="fields")
+stacked.to_zarr(sys.argv[2], mode="w", encoding={"fields": encoding}, consolidated=False)
+os.sync()
+"""
+
+
+@benchmark
+def general_reader(scratch, side=128, frames=4):
+    peaks = []
+    for count in (frames, 10 * frames):
+        source = netcdf(scratch / "flow.nc", count, side)
+        convert = ("data", "convert", source, scratch / "s", "--overwrite")
+        peaks.append(command(*convert)[1])
+    plain = [sys.executable, "-W", "ignore", "-c", _XARRAY, source, scratch / "plain", scratch / "s"]
+    ours, theirs = interleaved(lambda: command(*convert), lambda: subprocess.run(plain, check=True), warm=0)
+    ratio(f"convert {count} frames of NetCDF, against xarray's to_zarr", ours, theirs, 2)
+    detail = f"{peaks[1]:.2f} GiB against {peaks[0]:.2f}"
+    row("  peak memory at ten times the frames", peaks[1] / peaks[0], "×", most=1.15, detail=detail)
+    row("data info, whole command", command("data", "info", scratch / "s")[0], "s", most=1)
+
+
+@benchmark
+def large_frame(scratch, side=512):
+    for form in ("NetCDF", ".npy cubes"):
+        (source := scratch / "in").mkdir()
+        if form == "NetCDF":
+            netcdf(source / "flow.nc", 1, side)
+        else:
+            plane = np.random.default_rng(0).standard_normal((side, side), np.float32)
+            save_cubes(source, np.broadcast_to(plane, (1, 4, side, side, side)))
+        taken, peak = command("data", "convert", source, scratch / "s")
+        row(f"one {side}³ frame of 4 channels from {form}: peak", peak, "GiB", most=1, detail=f"in {taken:.1f} s")
+        shutil.rmtree(source)
+        shutil.rmtree(scratch / "s")
+
+
+@benchmark
+def storing(scratch, side=128):
+    """The direct reader earns its place only while it beats zarr with zarrs by half."""
+    run = ("n=" + str(side), "frames=10", "spinup=0.1", "dt=0.01")
+    command("data", "simulate", "fit", scratch / "plain", *run)
+    plain = datastore.open(scratch / "plain")
+    layout = Layout.like(plain, "copy", len(plain))
+    writer.write(
+        Computed("copy", layout, lambda: iter(plain.read())), scratch / "zip", writer.WriteOptions(compress=True)
+    )
+    compressed = datastore.open(scratch / "zip")
+    with zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}):
+        array = zarr.open_array(plain.fields.path, mode="r")
+    direct, zarrs, unpacked = interleaved(plain.read, lambda: array[:], compressed.read, repeats=7)
+    ratio(f"10 frames of {side}³: the direct reader against zarrs", direct, zarrs, 1.5)
+    crop = (slice(side // 4, 3 * side // 4),) * 3
+    ratio("  a crop of half the side", *interleaved(lambda: plain.read(0, 10, crop), lambda: array[:, :, *crop]))
+    sizes = [sum(file.stat().st_size for file in store.fields.path.iterdir()) for store in (compressed, plain)]
+    row("  --compress: size", sizes[0] / sizes[1], "×", detail=f"read in {unpacked:.3g} s against {direct:.3g} s")
+
+
+@benchmark
+def point_table(scratch, rows=1_000_000):
+    table = scratch / "points.csv"
+    np.savetxt(table, np.random.default_rng(0).standard_normal((rows, 2)), "%.7g", ",", header="x,y", comments="")
+
+    def plain():
+        values = np.loadtxt(table, np.float32, delimiter=",", skiprows=1)
+        zarr.create_array(scratch / "plain", data=values, compressors=[zarr.codecs.Crc32cCodec()], overwrite=True)
+
+    ours, theirs = interleaved(lambda: in_process("data", "convert", table, scratch / "s", "--overwrite"), plain)
+    ratio(f"a table of {rows:,} points, against loadtxt and zarr", ours, theirs, 1)
 
 
 @benchmark
@@ -82,7 +175,9 @@ def loading(scratch):
     compare("64³ crops, nothing cached", 1, 64, 0, None)
 
     images = random.integers(256, size=(50_000, 3, 32, 32), dtype=np.uint8)
-    layout = image_layout("random", (32, 32), np.zeros(len(images)), ["none"], {"train": len(images)})
+    layout = Layout(
+        "random", "images", len(images), list("rgb"), (32, 32), "uint8", splits={"train": [range(len(images))]}
+    )
     writer.write(Computed("images", layout, lambda: iter(images)), scratch / "images")
     loader = Loader(datastore.open(scratch / "images"))
     batches = np.array_split(random.permutation(len(images)), len(images) // 256)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import http.server
+import os
 import random
 import signal
 import socket
@@ -14,7 +15,9 @@ import pytest
 
 import datastore
 from datastore import InputError
+from datastore.convert import writer
 from datastore.convert.fetch import Remote, fetch
+from tests.commands import refusal, run_json
 from tests.support import (
     BIN,
     EDDYLINE,
@@ -55,6 +58,45 @@ def test_one_two_and_three_mpi_ranks_give_equal_stores(cubes, tmp_path):
         assert store.meta.statistics == serial.meta.statistics and store.identity() == serial.identity()
 
 
+def test_slabs_on_ranks_and_threads_give_the_same_store_and_are_repaired_alone(tmp_path):
+    fields = np.random.default_rng(0).standard_normal((3, 4, 37, 50, 41)).astype("f4")
+    source = save_cubes(tmp_path / "in", fields.transpose(0, 1, 4, 3, 2))
+    whole = convert(source, tmp_path / "whole", axes="xyz")
+    options = ("--axes", "xyz", "--shard-mb", "0.3")
+    cli(
+        "data",
+        "convert",
+        source,
+        tmp_path / "mpi",
+        *options,
+        "--compress",
+        program=[BIN / "mpiexec", "-n", 2, *EDDYLINE],
+    )
+    threaded = convert(source, tmp_path / "threads", writer.WriteOptions(threads=3, shard_bytes=300_000), axes="xyz")
+    for store in (datastore.open(tmp_path / "mpi"), threaded):
+        assert store.fields.slabs == 5 and store.identity() == whole.identity()
+        flip_bit(store.fields.file(6))
+        store.fields.file(8).unlink()
+        with pytest.raises(InputError, match=r"c\.1\.0\.1\.0\.0 is damaged"):
+            store.read(1, 2, (slice(9, 10), slice(None), slice(None)))
+        assert run_json("data", "convert", source, store.path, *options)["shards_written"] == 2
+        np.testing.assert_array_equal(datastore.open(store.path).read(), fields)
+        assert run_json("data", "verify", store.path)["faults"] == []
+
+
+def test_a_repair_from_a_source_with_other_values_changes_nothing(tmp_path):
+    fields = solenoidal(4)
+    source = save_cubes(tmp_path / "in", fields)
+    store = convert(source, tmp_path / "s")
+    file = next(source.iterdir())
+    status = file.stat()
+    np.save(file, -np.load(file))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    store.fields.file(0).unlink()
+    assert "no longer gives the values" in refusal("data", "convert", source, store.path)
+    assert not store.fields.file(0).exists()
+
+
 def test_bad_input_on_one_mpi_rank_ends_all(tmp_path):
     fields = solenoidal(4)
     fields[1, 3, 0, 0, 0] = np.nan
@@ -63,10 +105,10 @@ def test_bad_input_on_one_mpi_rank_ends_all(tmp_path):
     assert done.returncode and done.stderr.count("p_9.970.npy holds NaN") == 1
 
 
-def test_tasks_that_mpi_does_not_join_are_stopped(cubes, tmp_path):
+def test_ranks_of_torchrun_share_one_conversion(cubes, tmp_path):
     torchrun = [BIN / "torchrun", "--standalone", "--no-python", "--nproc-per-node", 2, *EDDYLINE]
-    assert "MPI sees 1" in cli("data", "convert", cubes[1], tmp_path / "s", program=torchrun, status=1).stderr
-    assert not (tmp_path / "s").exists()
+    assert cli_json("data", "convert", cubes[1], tmp_path / "s", *SMALL, program=torchrun)["shards_written"] == 100
+    np.testing.assert_array_equal(datastore.open(tmp_path / "s").read(), cubes[0])
 
 
 def test_a_second_conversion_is_stopped_and_a_stopped_one_continues(cubes, tmp_path):
