@@ -105,10 +105,14 @@ def from_containers(found: Sequence[Container], options: Options) -> Source:
     known = dict.fromkeys(name for each in found for v in each.variables.values() for name in (v.name, v.leaf))
     for name in chosen.keys() - known.keys():
         raise InputError(f"--var {name}: the source has no such variable. It has {', '.join(list(known)[:20])}.")
+    space = "".join(axis for axis in options.dims or () if axis in "zyx")
     files: list[Contents] = []
     for container in found:
         dialect = None if dims else dialects.recognise(container)
-        contents = dialect(container, chosen) if dialect else interpret(container, dims, chosen)
+        ranks = {len(variable.shape) for variable in dimensions.candidates(container)}
+        # Among several files, one with only the space axes holds a single frame, or a constant field.
+        axes = space if space and len(found) > 1 and ranks == {len(space)} else dims
+        contents = dialect(container, chosen) if dialect else interpret(container, axes, chosen)
         if contents:
             files.append(contents)
     if not files:

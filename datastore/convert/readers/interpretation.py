@@ -156,7 +156,8 @@ def _add_numbers(container: Container, contents: Contents) -> None:
     clocks = [v for v in container.variables.values() if v.leaf in ("t", "time") and v.size == contents.frames]
     # A dimension that counts steps may have its times in another variable.
     clock = clocks[0] if clocks else _along(container, field, "t", "t")
-    if clock and clock.dtype.kind in "fiuMm" and not contents.independent:
+    borrowed = clock and "t" not in field.axes and clock.path != field.variable.path
+    if clock and clock.dtype.kind in "fiuMm" and not contents.independent and not borrowed:
         _set_times(contents, clock)
     if contents.time is None and contents.frames == 1 and (stamp := lowered.get("time", numbers.get("t"))) is not None:
         contents.time = np.array([float(stamp)])

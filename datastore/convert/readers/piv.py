@@ -115,8 +115,9 @@ def _read(path: Path, decimal: str | None) -> _Vectors:
     columns = [i for i, name in enumerate(names) if name in {*"xyuvw", *_REJECTS}] or list(range(table.width))
     frame = table.regular(columns, gaps=True)
     values = None if frame is None else frame[columns].to_numpy()
-    if values is None or np.isnan(values[:, :2]).any():
-        values = table.numbers(table.rows(), columns, gaps=True)
+    # A last row that was cut short looks like a rejected vector, unless its cells are counted.
+    if values is None or np.isnan(values[:, :2]).any() or not table.ends_with_newline():
+        values = table.numbers(table.rows(whole=True), columns, gaps=True)
     names = [names[index] for index in columns] if headings else _unnamed_columns(path, values)
 
     x, y = (values[:, names.index(axis)] for axis in "xy")

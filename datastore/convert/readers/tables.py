@@ -26,6 +26,8 @@ _BLOCK_ROWS = 256
 _MAX_BYTES = 1 << 29
 #: A space stands for any run of spaces and tabs.
 _DELIMITERS = "\t;|, "
+_RULE = re.compile(r"[-=:+]*(---|===)[-=:+]*")
+_UNIT = re.compile(r"|-|[\[(].*[\])]|([mcµuk]?m|px|pixels?)(/(s|frame))?|m?s|k?Pa|K|deg|rad|%")
 _ROW_OF_NUMBERS = re.compile(rb"\d\"? *[\t;,|] *\"?[-+.]?\d|[\d.] +[-+.]?\d[-+.,\deE]*\s*$")
 
 
@@ -58,7 +60,7 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
     for row in reader:
         cells = list(map(str.strip, row))
-        if not any(cells):
+        if not any(cells) or (cells[0][:1] in "-=:" and _RULE.fullmatch("".join(cells))):
             continue
         # `#7,1.5,2` and `#ff0000,1.5,2` are data, and so is a cell that a spreadsheet could not compute.
         marked = cells[0][:1] in ("#", "%") and cells[0] not in BLANKS
@@ -156,11 +158,14 @@ class Table:
                 names = ["", *names]  # R gives the column of row names no name
             if len(names) > columns[-1] and names[columns[-1]] and not set(numeric(names)) & set(columns):
                 headers[index] = names
-        if headers:
-            # A row of units may follow the names, and repeats itself more than they do.
-            header = max(headers, key=lambda i: (len(set(headers[i][:width]) - {""}), i))
+            elif self.delimiter == " " and len(rows[index].cells) > width:
+                headers.clear()  # names with spaces in them cannot be told apart, and what came before is a title
+        units = [i for i, names in headers.items() if i - 1 in headers and all(map(_UNIT.fullmatch, names))]
+        if named := [index for index in headers if index not in units]:
+            # A title that a spreadsheet has padded with delimiters has fewer distinct cells than the names do.
+            header = max(named, key=lambda i: (len(set(headers[i][:width]) - {""}), i))
             self.names, self.width = headers[header], len(headers[header])
-            return header + 1
+            return header + 2 if header + 1 in units else header + 1
         start = above[-1] + 1 if above else 0
         if rows[start].cells in (["", *map(str, range(width - 1))], list(map(str, range(width)))):
             raise InputError(
@@ -168,17 +173,25 @@ class Table:
             )
         return start
 
+    def ends_with_newline(self) -> bool:
+        with self.path.open("rb") as file:
+            file.seek(-1, io.SEEK_END)
+            return file.read() in b"\r\n"
+
     def name_columns(self, names: list[str]) -> None:
         """Sets the names, for a format that keeps them in a header of its own kind."""
         self.names, self.width = names, len(names)
 
-    def rows(self) -> Iterator[Row]:
-        """Every row of data at the table's width, without comments and repeats of the header."""
+    def rows(self, whole: bool = False) -> Iterator[Row]:
+        """Every row of data at the table's width, without comments and repeats of the header.
+
+        A short row is filled with blanks, or is an error if rows must be `whole`.
+        """
         with self._text() as file:
             for row in _rows(file, self.delimiter):
                 if row.line < self.sample[0].line or row.comment:
                     continue
-                if any(row.cells[self.width :]):
+                if any(row.cells[self.width :]) or (whole and len(row.cells) < self.width):
                     raise InputError(f"{self.path}, line {row.line}: {len(row.cells)} cells under {self.width} columns")
                 row.cells.extend([""] * (self.width - len(row.cells)))
                 if row.cells != self.names:
