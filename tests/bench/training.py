@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from hpc.engine.stepper import Stepper
 
 from hpc.engine import batching
 from hpc.engine.backend import DataParallel, Objective
@@ -11,7 +12,6 @@ from hpc.engine.placement import Placement
 from hpc.engine.prefetcher import Prefetcher
 from hpc.engine.process_group import ProcessGroup
 from hpc.engine.run import State
-from hpc.engine.stepper import Stepper
 from hpc.engine.task import Setup
 from hpc.methods import method
 from hpc.streaming.harness import ORGANISERS
