@@ -22,7 +22,8 @@ from hpc.engine.weights import read_weights
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
-EDDYLINE = [str(BIN / "eddyline")]
+#: The console script; or, from a checkout that is not installed, the module.
+EDDYLINE = [str(BIN / "eddyline")] if (BIN / "eddyline").exists() else [sys.executable, "-m", "jobs"]
 #: Plain SGD in float32 shows a wrongly scaled gradient, which Adam and clipping would hide.
 EXACT = ["engine.precision=fp32", "engine.device=cpu", "train.optimizer=sgd", "train.clip=0", "train.lr=0.002"]
 SMALL_FNO = ["model.width=4", "model.modes=[2,3,4]", "model.hidden=8"]

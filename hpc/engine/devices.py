@@ -1,13 +1,14 @@
 """The choice of device and precision."""
 
 import warnings
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
 from datastore import InputError
 from hpc.engine.placement import Placement, gpu_index
+from hpc.nets.precision import without_tf32
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
@@ -76,15 +77,19 @@ def choose_dtype(wanted: str | torch.dtype, device: torch.device) -> torch.dtype
         dtype = _DTYPES[name]
     else:
         raise InputError(f"{wanted!r} is not a precision. Choose from auto, {', '.join(_DTYPES)}.")
-    if device.type == "cuda":
-        if dtype == torch.bfloat16 and not native_bf16(device):
-            raise InputError("engine.precision=bf16, but this GPU has no bf16. Use fp16 or auto.")
-        # What autocast leaves in float32 is meant to have all of its bits, and cuDNN would round it to TF32's ten.
-        torch.backends.cudnn.allow_tf32 = False
+    if device.type == "cuda" and dtype == torch.bfloat16 and not native_bf16(device):
+        raise InputError("engine.precision=bf16, but this GPU has no bf16. Use fp16 or auto.")
     return dtype
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Mixed precision in `dtype`, or none if that is float32."""
+def true_float32(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Keeps a GPU from rounding to TF32 where float32 was asked for. A backward pass needs this too."""
+    return without_tf32() if device.type == "cuda" and dtype == torch.float32 else nullcontext()
+
+
+@contextmanager
+def autocast(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """A forward pass in mixed precision with `dtype`, or in full float32."""
     mixed = dtype != torch.float32
-    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)
+    with torch.autocast(device.type, dtype if mixed else None, enabled=mixed), true_float32(device, dtype):
+        yield

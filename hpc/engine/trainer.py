@@ -16,7 +16,7 @@ from datastore.common.errors import Failure, Stopped
 from datastore.common.progress import Progress
 from hpc.engine.backend import Backend, state_keys, trainable
 from hpc.engine.checkpoints import Checkpointer
-from hpc.engine.devices import autocast
+from hpc.engine.devices import autocast, true_float32
 from hpc.engine.metrics_logger import MetricsLogger, StepResult
 from hpc.engine.model import Model
 from hpc.engine.prefetcher import Prefetcher
@@ -138,8 +138,9 @@ class Trainer:
         passes = []
         for part, share in enumerate(shares):
             batch = self.prefetcher.get(step, part)
-            # The back end averages over the ranks, where their weighted sum is wanted.
-            terms = self.backend.backward(batch, share * group.size * loss_scale, last=part == len(shares) - 1)
+            weight = share * group.size * loss_scale  # the back end averages over the ranks, where a sum is wanted
+            with true_float32(group.device, self.dtype):
+                terms = self.backend.backward(batch, weight, last=part == len(shares) - 1)
             passes.append(share * torch.stack([term.detach().double() for term in terms.values()]))
         # This is the step's one wait for the device, and the sum below its one message besides the gradients.
         local = torch.cat([torch.stack(passes).sum(0), self.backend.squared_norm_share()[None]]).tolist()

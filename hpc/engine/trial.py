@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hpc.engine.backend import LossModule, trainable
-from hpc.engine.devices import autocast
+from hpc.engine.devices import autocast, true_float32
 from hpc.engine.model import Model
 from hpc.engine.prefetcher import to_device
 from hpc.engine.task import Task
@@ -85,7 +85,8 @@ class Trials:
         hooks = [p.register_post_accumulate_grad_hook(lambda p: reached.add(id(p))) for p in parameters]
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
-        meter = self._measure(lambda: loss(to_device(batch, model.device))["loss"].backward())
+        with true_float32(model.device, self._dtype):
+            meter = self._measure(lambda: loss(to_device(batch, model.device))["loss"].backward())
         for parameter, hook in zip(parameters, hooks, strict=True):
             parameter.grad = None
             hook.remove()

@@ -7,15 +7,17 @@ import time
 
 import torch
 
-from hpc.engine import loop
-from hpc.engine.checkpoints import Saver
+from hpc.engine.checkpoints import Checkpointer
 from hpc.engine.devices import autocast
+from hpc.engine.metadata import WeightsMetadata
 from hpc.engine.placement import Placement
+from hpc.engine.prefetcher import to_device
 from hpc.engine.request import Request
 from hpc.engine.run import Run, State
 from hpc.engine.start import train
 from hpc.engine.stop import Stop
-from hpc.refiner.task import RefinerTask
+from hpc.engine.trainer import Trainer
+from hpc.methods import method
 from jobs.recipes import resolve
 from tests.bench.bench_refiner import simulated
 from tests.bench.measure import benchmark, row, seconds
@@ -30,7 +32,7 @@ def bare_step(tuned):
 
     def step(index):
         with autocast(tuned.device, tuned.dtype):
-            loss = tuned.task.loss(tuned.model, {k: v.to(tuned.device) for k, v in batches[index % 4].items()})["loss"]
+            loss = tuned.task.loss(tuned.model, to_device(batches[index % 4], tuned.device))["loss"]
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
@@ -44,7 +46,7 @@ def bare_step(tuned):
 
 def overhead(store, out, name, steps, *overrides):
     """Median seconds of a step in the real loop, logging and all, and of a bare step taken right after each."""
-    bare, real_step, times = bare_step(Tuned(name, store, *overrides)), loop.Loop._step, []
+    bare, real_step, times = bare_step(Tuned(name, store, *overrides)), Trainer._logged_step, []
 
     def both(self):
         began = time.perf_counter()
@@ -52,10 +54,10 @@ def overhead(store, out, name, steps, *overrides):
         times.append((time.perf_counter() - began, seconds(lambda: bare(len(times)))))
         return result
 
-    loop.Loop._step = both
+    Trainer._logged_step = both
     recipe = resolve(name, [*overrides, f"train.steps={steps}", "train.validate_every=0"])
-    train(Request(recipe, store, Run(out)), RefinerTask, Placement(), Stop())
-    loop.Loop._step = real_step
+    train(Request(recipe, store, Run(out)), method("refiner"), Placement(), Stop())
+    Trainer._logged_step = real_step
     return [statistics.median(column) for column in zip(*times[2:], strict=True)]
 
 
@@ -85,11 +87,11 @@ def engine(scratch):
 @benchmark
 def saving(scratch):
     tuned, run = Tuned("refiner/paper-fit", simulated(scratch, 16)), Run(scratch)
-    parts = {"model": tuned.model.state_dict(), "ema": tuned.ema.state_dict(), "optimizer": tuned.backend.moments()}
+    parts = tuned.trainer._checkpoint_parts(tuned.trainer.backend.optimizer_state())
     run.metrics.touch()
     run.validation.touch()
-    saver, times = Saver(run, {"eddyline_format": 1}, 1), []
-
+    metadata = WeightsMetadata(recipe=tuned.recipe.model_dump(), data=tuned.model.data)
+    saver, times = Checkpointer(run, metadata, tuned.task.store.frame_digests(), 1), []
     saver.reserve(parts)
     saver.wait()
 

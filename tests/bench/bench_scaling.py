@@ -55,7 +55,7 @@ def scaling(scratch):
     for name, model, flops in (
         ("refiner, one 128³ cube a GPU", refiner, 3 * refiner.net.cost([128] * 3)[0]),
         ("refiner, one 64³ crop a GPU", refiner, 3 * refiner.net.cost([64] * 3)[0]),
-        ("VTV-FM, 64 CIFAR images a GPU", cifar.model, 64 * cifar.cost.flops),
+        ("VTV-FM, 64 CIFAR images a GPU", cifar.model, 64 * cifar.flops),
     ):
         gradient = per_parameter * sum(p.numel() for p in model.parameters())
         shares = (f"{efficiency(flops / RATE, gradient, 2**power):.0%}" for power in range(3, 9))

@@ -131,7 +131,7 @@ def training(recipe, make_store, make_step, steps, folder, scale):
     """The plain form neither reads data nor saves anything."""
     store, steps = make_store(folder), steps * scale
     tuned = Tuned(recipe[0], store, *recipe[1:])
-    step, flops = make_step(tuned), tuned.cost.flops * steps * tuned.recipe.train.batch
+    step, flops = make_step(tuned), tuned.flops * steps * tuned.recipe.train.batch
     return Case(
         _train(recipe, store, folder / "out", steps), lambda: [step() for _ in range(steps)], work=(flops, "gemm")
     )
@@ -247,11 +247,15 @@ def score(folder, scale):
 
 
 def _evaluated(folder, copies):
-    """Copies of one evaluated run."""
+    """Copies of one evaluated run, each with a result that passes for another seed's."""
     run, _ = _trained(("refiner/smoke",), _cubes(folder))
     in_process("evaluate", run, "--split", "all")
     without = shutil.ignore_patterns("checkpoints", "tensorboard")
-    return [shutil.copytree(run, folder / "runs" / str(index), ignore=without) for index in range(copies)]
+    runs = [shutil.copytree(run, folder / "runs" / str(index), ignore=without) for index in range(copies)]
+    for seed, copy in enumerate(runs):
+        (file,) = copy.glob("evaluations/*.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"seed": seed, "weights": str(seed)}))
+    return runs
 
 
 def collect(folder, scale):

@@ -11,7 +11,6 @@ from contextlib import redirect_stderr, redirect_stdout
 import torch
 
 from jobs.cli import app
-from jobs.launch import die_on_signals
 from tests.support import EDDYLINE
 
 QUICK, SLOW = {}, {}
@@ -61,7 +60,6 @@ def in_process(*arguments):
     """A command without the start of Python and its imports."""
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         app(list(map(str, arguments)), standalone_mode=False)
-    die_on_signals()
 
 
 def gemm_rate(device, dtype):

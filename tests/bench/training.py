@@ -1,18 +1,19 @@
 """The product's own training step and the plain forms' steps, each callable one step at a time."""
 
-import copy
+from pathlib import Path
 
 import torch
-from hpc.engine.stepper import Stepper
 
-from hpc.engine import batching
-from hpc.engine.backend import DataParallel, Objective
+from datastore.common.progress import Progress
+from hpc.engine import memory, start
 from hpc.engine.devices import choose_dtype
 from hpc.engine.placement import Placement
-from hpc.engine.prefetcher import Prefetcher
+from hpc.engine.prefetcher import to_device
 from hpc.engine.process_group import ProcessGroup
-from hpc.engine.run import State
-from hpc.engine.task import Setup
+from hpc.engine.request import Request
+from hpc.engine.run import Run
+from hpc.engine.stop import Stop
+from hpc.engine.task import FirstStart
 from hpc.methods import method
 from hpc.streaming.harness import ORGANISERS
 from jobs.recipes import resolve
@@ -20,23 +21,29 @@ from tests.reference import streaming, vtvfm
 
 
 class Tuned:
+    """A Trainer as `train` builds it, without a run folder."""
+
     def __init__(self, name, store, *overrides):
-        self.recipe = recipe = resolve(name, overrides)
-        ranks, self.state = ProcessGroup(Placement(), recipe.engine), State()
-        self.device, self.dtype = ranks.device, choose_dtype(recipe.engine.precision, ranks.device)
-        self.task = method(recipe.method)["task"](recipe, store)
-        self.model = self.task.build().to(self.device)
-        self.ema = copy.deepcopy(self.model).requires_grad_(False) if recipe.train.ema else self.model
-        self.cost = self.task.cost(self.model, self.dtype.itemsize)
-        memory = torch.cuda.mem_get_info()[1] * 0.9 if self.device.type == "cuda" else Placement().node_memory() * 0.65
-        plan = batching.plan(recipe, self.model, self.cost, 1, self.device, memory)
-        self.task.prepare(self.model, Setup(self.device, plan.recompute, 2 << 30, ranks.threads))
-        self.backend = DataParallel(Objective(self.task, self.model, self.device, self.dtype), recipe.train, ranks)
-        self.feed = Prefetcher(self.task, plan, 0, self.device, 10**9)
-        self._stepper = Stepper(recipe, self.model, self.ema, self.backend, self.feed, ranks, 10**9)
+        settings = ["train.steps=1000000000", "train.needs_init=false", "engine.cache_gb=2", *overrides]
+        self.recipe = recipe = resolve(name, settings)
+        entry, group, stop = method(recipe.method), ProcessGroup(Placement(), recipe.engine), Stop()
+        request, budget = Request(recipe, store, Run(Path("unused"))), memory.budget(recipe, group)
+        self.device, self.dtype = group.device, choose_dtype(recipe.engine.precision, group.device)
+        self.task = entry.task(recipe, store)
+        beginning = start.create(request, entry, self.task, group, stop, budget)
+        footprint = start.prepare(self.task, beginning, group, self.dtype, budget)
+        quiet = {"stop": stop, "progress": Progress("step", enabled=False)}
+        self.trainer = start.assemble(request, self.task, beginning, footprint, group=group, dtype=self.dtype, **quiet)
+        self.model, self.plan = beginning.model, footprint.plan
+        #: Of one sample's forward and backward pass.
+        self.flops = footprint.flops
 
     def step(self):
-        return self._stepper.step(self.state, list).values["loss"]
+        return self.trainer.train_step().terms["loss"]
+
+    def close(self):
+        """Ends the threads that make batches."""
+        self.trainer.prefetcher.close()
 
 
 def _stepping(loss, parameters, lr):
@@ -53,9 +60,9 @@ def _stepping(loss, parameters, lr):
 
 
 def plain_vtvfm_step(tuned):
-    model = tuned.task.build().to(tuned.device, memory_format=torch.contiguous_format)
+    model = tuned.task.create(FirstStart()).to(tuned.device, memory_format=torch.contiguous_format)
     model.net.layout = torch.contiguous_format
-    batch = {k: v.to(tuned.device) for k, v in tuned.task.batch(0, range(tuned.recipe.train.batch)).items()}
+    batch = to_device(tuned.task.batch(0, range(tuned.recipe.train.batch)), tuned.device)
     return _stepping(lambda: sum(vtvfm.losses(model, batch, 1, 0.02).values()), model.parameters(), 1e-3)
 
 

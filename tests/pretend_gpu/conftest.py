@@ -24,6 +24,7 @@ def card():
     gc.collect()
     total, card.peak = card.total, card.live
     card.syncs.clear()
+    card.convolutions.clear()
     yield card
     card.total, card.shapes_only = total, False
 

@@ -39,6 +39,8 @@ class Card:
         self.live = self.peak = 0
         #: By the line of Eddyline that waited.
         self.syncs = Counter()
+        #: Each pass of a convolution that ran, with cuDNN's precision for float32 at the time.
+        self.convolutions = set()
         self._sizes = {}
 
     def sync(self, reason):
@@ -128,6 +130,7 @@ def _run(operation, args, kwargs):
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Conjugate, False):
         result = (_without_values if card.shapes_only else _with_values)(operation, plain_args, plain_kwargs)
         if operation in _CONVOLUTIONS:
+            card.convolutions.add((operation.overloadpacket.__name__, torch.backends.cudnn.conv.fp32_precision))
             result = _in_cudnn_layout(result, tensors)
         given = {id(tensor.contents if isinstance(tensor, OnGpu) else tensor): tensor for tensor in tensors}
 

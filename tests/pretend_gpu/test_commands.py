@@ -102,7 +102,12 @@ def test_load_takes_devices_as_torch_does(streaming):
         assert hpc.load(streaming, device).device == torch.device("cuda", 0)
     with pytest.raises(datastore.InputError, match="cuda:1 was asked for, but torch sees 1 GPU"):
         hpc.load(streaming, "cuda:1")
-    assert not torch.backends.cudnn.allow_tf32
+
+
+def test_float32_training_runs_no_convolution_in_tf32(request, tmp_path, card):
+    run(*training(request, "paper"), *EXACT, "--out", tmp_path, "train.steps=2")
+    assert card.convolutions == {("convolution", "ieee"), ("convolution_backward", "ieee")}
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32", "the process's own setting is left as it was"
 
 
 def test_a_pass_or_a_validation_that_cannot_fit_is_refused_before_the_first_step(turbulence, tmp_path):
