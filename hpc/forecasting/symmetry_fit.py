@@ -25,8 +25,9 @@ from hpc.forecasting.symmetries import Augmenter, Move, grid_orientations
 BLOCK_SIDE = {2: 48, 3: 14}
 #: The law must explain this share of some channel's change. Otherwise the frames say nothing about symmetry.
 _LEAST_EXPLAINED = 0.25
-#: The share of a channel's change that a law for both orientations may leave unexplained, beyond the law for one.
-_LAW_TOLERANCE = 0.03
+#: One law for two orientations may miss more than their own laws do: this share of a channel's change, and this share
+#: of what those miss. What no local law explains, such as the pressure's large scales, is fitted in part by chance.
+_LAW_TOLERANCE, _CHANCE_FIT = 0.02, 0.15
 #: The mean square by which a standardised channel's mean field may change.
 _MEAN_TOLERANCE = 0.05
 #: A profile along a periodic axis is a fixed pattern if distant frames share it this well, and little else.
@@ -155,7 +156,8 @@ class _Law:
         """Whether one law explains the samples of both nearly as well as their own laws do (Chow's test)."""
         apart = self._residual(self._products) + other._residual(other._products)
         excess = self._residual(self._products + other._products) - apart
-        return bool((excess <= _LAW_TOLERANCE * (self._change + other._change) + self._chance() * apart).all())
+        allowed = _LAW_TOLERANCE * (self._change + other._change) + (_CHANCE_FIT + self._chance()) * apart
+        return bool((excess <= allowed).all())
 
 
 def _potential_gradients(fields: Tensor) -> Tensor:

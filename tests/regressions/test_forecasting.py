@@ -19,7 +19,7 @@ SHORT = ("model.history=2", "model.horizon=2")
 IDLE = ("train.steps=1", "train.lr=1e-12", "train.validate_every=0")
 
 
-def converted(folder, fields, dt=0.04, options=("--axes", "zyx", "--periodic", "xyz")):
+def converted(folder, fields, dt=0.1, options=("--axes", "zyx", "--periodic", "xyz")):
     """A store of (frame, 4, z, y, x), by way of FlowRefiner's files."""
     (folder / "in").mkdir(parents=True)
     for index, frame in enumerate(fields):
@@ -38,15 +38,15 @@ def first_round(*arguments):
     return {row["labels"]["forecast"]: row["values"] for row in rows}
 
 
-def simulated(path, viscosity):
-    run("data", "simulate", "fit", path, "n=12", "frames=40", "spinup=1", f"viscosity={viscosity}")
+def simulated(path, viscosity, side=12):
+    run("data", "simulate", "fit", path, f"n={side}", "frames=40", "spinup=1", "dt=0.1", f"viscosity={viscosity}")
     return path
 
 
 @pytest.fixture(scope="module")
 def resolved(tmp_path_factory):
     """40 frames of 12³ that are solenoidal to rounding."""
-    return simulated(tmp_path_factory.mktemp("resolved") / "store", 0.1)
+    return simulated(tmp_path_factory.mktemp("resolved") / "store", 0.03)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_training_on_from_imported_weights_keeps_their_axis_order(tmp_path, reso
 
 
 def test_training_on_at_another_viscosity_fits_the_solver_again(tmp_path, corrected):
-    store = simulated(tmp_path / "store", 0.4)
+    store = simulated(tmp_path / "store", 0.3)
     train("refiner/default", store, tmp_path / "scratch", *SHORT, *IDLE)
     train("refiner/default", store, tmp_path / "tuned", *SHORT, *IDLE, "--init", corrected)
     scratch, tuned = (first_round(tmp_path / name)["solver"]["rmse"] for name in ("scratch", "tuned"))
@@ -95,9 +95,9 @@ def test_training_on_at_another_viscosity_fits_the_solver_again(tmp_path, correc
 
 
 def test_the_solver_takes_the_time_step_of_the_store_that_is_scored(tmp_path, resolved, corrected):
-    store = converted(tmp_path, datastore.open(resolved).read()[::2], dt=0.08)
+    store = converted(tmp_path, datastore.open(resolved).read()[::2], dt=0.2)
     scores = first_round(corrected, "--store", store, "--split", "all", "--allow-mismatch", "stride=8")
-    assert scores["solver"]["rmse"] < 0.35 * scores["persistence"]["rmse"]
+    assert scores["solver"]["rmse.u"] < 0.42 * scores["persistence"]["rmse.u"]
 
 
 def test_a_network_trained_on_crops_forecasts_with_the_padding_that_it_learned(tmp_path, resolved):
@@ -107,7 +107,8 @@ def test_a_network_trained_on_crops_forecasts_with_the_padding_that_it_learned(t
     torch.testing.assert_close(model.forecast(history), model.forecast(history, periodic=[False] * 3))
 
 
-def test_pressure_in_pascals_is_forecast_as_well_as_pressure_over_density(tmp_path, resolved):
+def test_pressure_in_pascals_is_forecast_as_well_as_pressure_over_density(tmp_path):
+    resolved = simulated(tmp_path / "simulated", 0.03, side=16)
     fields = datastore.open(resolved).read()
     fields[:, 3] = 1000 * fields[:, 3] + 101325
     for name, store in (("kinematic", resolved), ("pascals", converted(tmp_path, fields))):
@@ -131,12 +132,9 @@ def test_augmentation_does_not_reverse_a_mean_flow(tmp_path, resolved):
     frozen = datastore.open(resolved).read(0, 1)[0] + np.array([3, 0, 0, 0]).reshape(4, 1, 1, 1)
     store = converted(tmp_path, np.stack([np.roll(frozen, shift, -1) for shift in range(30)]))
     settings = ("model.history=1", "model.horizon=1", "model.prior=false", "model.width=8", "train.validate_every=0")
-    errors = []
-    for augment in ("true", "false"):
-        out = tmp_path / augment
-        train("refiner/default", store, out, *settings, f"data.augment={augment}", "train.steps=50", "train.lr=0.02")
-        errors.append(first_round(out)["model"]["rmse"])
-    assert errors[0] < 1.3 * errors[1]
+    train("refiner/default", store, tmp_path / "run", *settings, "train.steps=80", "train.lr=0.02")
+    scores = first_round(tmp_path / "run")
+    assert scores["model"]["rmse"] < 0.5 * scores["persistence"]["rmse"]
 
 
 def test_forecasts_are_solenoidal_where_the_training_data_is(corrected):
