@@ -231,11 +231,10 @@ class Fitter:
             steps.append((torch.from_numpy(series.read(frame - 1, 2, region)) - self._mean) / self._std)
             fields = series.conditions(inputs, store.trajectory_of(frame))[: len(inputs.constants)]
             constants.append(torch.from_numpy(fields[(..., *region)].copy()))
-        distant = [
-            torch.stack([symmetry_fit.coarsened(self._standard(frame, 1)[0]) for frame in pair])
-            for pair in self._distant_pairs(inputs)
-        ]
-        return symmetry_fit.Evidence(torch.stack(steps), torch.stack(constants), torch.stack(distant))
+        pairs = self._distant_pairs(inputs)
+        distant = [torch.stack([symmetry_fit.coarsened(self._standard(f, 1)[0]) for f in pair]) for pair in pairs]
+        independent = all(store.trajectory_of(a) != store.trajectory_of(b) for a, b in pairs)
+        return symmetry_fit.Evidence(torch.stack(steps), torch.stack(constants), torch.stack(distant), independent)
 
     def _distant_pairs(self, inputs: Inputs) -> list[tuple[int, int]]:
         """Pairs of training frames that share their parameters, and lie half of those frames apart."""

@@ -30,8 +30,9 @@ _LEAST_EXPLAINED = 0.25
 _LAW_TOLERANCE, _CHANCE_FIT = 0.02, 0.15
 #: The mean square by which a standardised channel's mean field may change.
 _MEAN_TOLERANCE = 0.05
-#: A profile along a periodic axis is a fixed pattern if distant frames share it this well, and little else.
-_PROFILE_CORRELATION, _REST_CORRELATION = 0.8, 0.3
+#: A profile along a periodic axis is a fixed pattern if distant frames share it this well, and little else. Within one
+#: trajectory more is asked than across several, because the largest eddies last long too.
+_CORRELATION_WITHIN, _CORRELATION_ACROSS, _REST_CORRELATION = 0.9, 0.5, 0.3
 #: The most channels whose gradients stand in for a velocity that is not stored.
 _MOST_CARRIERS = 3
 
@@ -46,6 +47,8 @@ class Evidence:
     constants: Tensor
     #: (pair, 2, channel, *coarse): the `coarsened` frames of two distant times under the same parameters.
     distant: Tensor
+    #: Whether the two frames of each pair are from different trajectories.
+    independent: bool
 
 
 def coarsened(frame: Tensor) -> Tensor:
@@ -66,7 +69,7 @@ def fit_symmetries(
 
     `units` are the factors that give the standardised components of each vector one unit.
     """
-    shifts = [wraps and not _has_pattern(evidence.distant, axis) for axis, wraps in enumerate(grid.periodic)]
+    shifts = [wraps and not _has_pattern(evidence, axis) for axis, wraps in enumerate(grid.periodic)]
     candidates, count = grid_orientations(grid.axes, channels), len(channels)
     standard = Symmetries(orientations=candidates, shifts=shifts, centres=[0.0] * count, units=units.tolist())
     augmenter = Augmenter(standard, channels, (np.zeros(count), np.ones(count)), torch.device("cpu"))
@@ -90,8 +93,9 @@ def fit_symmetries(
     return [orientation for orientation in candidates if orientation in group], shifts
 
 
-def _has_pattern(distant: Tensor, axis: int) -> bool:
+def _has_pattern(evidence: Evidence, axis: int) -> bool:
     """Whether a channel keeps a profile along a periodic axis while the rest changes, as steady forcing makes it."""
+    distant, least = evidence.distant, _CORRELATION_ACROSS if evidence.independent else _CORRELATION_WITHIN
     space = list(range(3, distant.ndim))
     fluctuation = distant - distant.mean(3 + axis, keepdim=True)
     profile = fluctuation.mean([dim for dim in space if dim != 3 + axis], keepdim=True)
@@ -100,7 +104,7 @@ def _has_pattern(distant: Tensor, axis: int) -> bool:
         return fields.prod(1, keepdim=True).mean([0, 1, *space]), fields.square().mean([0, 1, *space])
 
     (shared, total), (rest_shared, rest_total) = shared_and_total(profile), shared_and_total(fluctuation - profile)
-    lasts = (shared > _MEAN_TOLERANCE) & (shared > _PROFILE_CORRELATION * total)
+    lasts = (shared > _MEAN_TOLERANCE) & (shared > least * total)
     return bool((lasts & (rest_shared <= _REST_CORRELATION * rest_total)).any())
 
 

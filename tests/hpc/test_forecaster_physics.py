@@ -51,9 +51,9 @@ def test_each_symmetry_maps_a_solution_and_its_vorticity_and_stress_to_another(s
     solution = evolve(torch.from_numpy(solenoidal(1, shape, spacing=[0.5] * 3)[0, :3]))
     orientations = grid_orientations([Axis(name="", size=n, spacing=0.5, periodic=True) for n in shape], channels)
     assert len(orientations) == count and (solution[1] - solution[0]).abs().max() > 0.05
-    mean, std = np.random.default_rng(0).uniform(0.5, 2, (2, 10, 1, 1, 1)).astype("f4")
+    mean, std = 0.5 + torch.rand(2, 10, 1, 1, 1, generator=torch.Generator().manual_seed(0))
     symmetries = Symmetries(orientations=orientations, shifts=[True] * 3, centres=[0] * 10, units=[1] * 10)
-    augmenter = Augmenter(symmetries, channels, (mean, std), torch.device("cpu"))
+    augmenter = Augmenter(symmetries, channels, (mean.numpy(), std.numpy()), torch.device("cpu"))
     for orientation in orientations:
         moved = augmenter.apply((solution - mean) / std, Move(orientation, (1, 5, 2))) * std + mean
         torch.testing.assert_close(evolve(moved[0, :3]), moved, atol=2e-4, rtol=0)
@@ -115,7 +115,7 @@ def test_a_lasting_pattern_along_a_periodic_axis_is_not_shifted(tmp_path):
 
 
 def test_vorticity_is_reflected_only_if_the_store_says_that_it_changes_sign(simulate, tmp_path):
-    store = simulate("ns2d", n=24, frames=60, per_run=5, spinup=0.2, interval=0.05)
+    store = simulate("ns2d", n=32, frames=60, per_run=5, spinup=5, interval=0.05)
     assert store.split("val") == [range(42, 45), range(45, 50), range(50, 51)]
     as_scalar = stored(
         tmp_path / "s",
@@ -200,7 +200,7 @@ LEARNING = ("train.optimizer=sgd", "train.lr=0.3", "train.ema=0", "train.validat
 
 @pytest.fixture(scope="module")
 def in_other_units(flow, tmp_path_factory):
-    """For a seed: the flow with each channel rescaled and shifted and other units of length and time, and the way back."""
+    """For a seed: the flow in other units of each channel, of length and of time, with offsets; and the way back."""
 
     def make(seed):
         random = np.random.default_rng(seed)
