@@ -84,6 +84,7 @@ class Run:
         self.checkpoints = path / "checkpoints"
         self.evaluations = path / "evaluations"
         self.previews = path / "previews"
+        self.cache = path / "cache"
         self.tensorboard = path / "tensorboard"
         self.lock = path / ".lock"
 

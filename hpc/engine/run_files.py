@@ -10,9 +10,12 @@ from hpc.engine.run import Run, RunRecord
 
 _IN_A_CHECKPOINT = ownership.matching(r"manifest\.json", r"(model|ema|optimizer)\.safetensors")
 _EVALUATION = r"\w+-step\d+[\w=.-]*-[0-9a-f]{8}"
+#: A first start may write these before it has written its run.json.
+_CACHED = r"cache/[0-9a-f]{16}/\d+\.npy"
 _PRODUCTS = ownership.matching(
     r"(weights|ema)\.safetensors",
     r"trace-rank-\d+\.json",
+    _CACHED,
     r"previews/step-\d+\.png",
     r"tensorboard/events\.out\.tfevents\.[^/]+",
     rf"evaluations/(details/)?{_EVALUATION}\.json",
@@ -24,7 +27,9 @@ def check_usable(run: Run) -> None:
     """Refuses a folder that is neither a run nor empty."""
     if run.record_file.exists():
         run.record  # noqa: B018 (reading it proves the folder ours)
-    elif run.path.exists() and (not run.path.is_dir() or ownership.foreign_files(run.path, lambda name: False)):
+    elif run.path.exists() and (
+        not run.path.is_dir() or ownership.foreign_files(run.path, ownership.matching(_CACHED))
+    ):
         raise InputError(f"{run.path} exists and is not a run. Choose a new --out.")
 
 

@@ -64,7 +64,7 @@ def train(request: Request, method: Method[Any], placement: Placement, stop: Sto
             beginning = _resume(request, method, task, group)
         else:
             beginning = create(request, method, task, group, stop, budget)
-        footprint = prepare(task, beginning, group, dtype, budget)
+        footprint = prepare(task, beginning, group, dtype, budget, None if request.dry_run else run.cache)
         summary = TrainingSummary(
             run=str(run.path),
             steps=request.total,
@@ -170,14 +170,20 @@ def _resume(request: Request, method: Method[Any], task: Task[Any, Any], group: 
 
 
 def prepare(
-    task: Task[Any, Any], beginning: Beginning, group: ProcessGroup, dtype: torch.dtype, budget: float
+    task: Task[Any, Any],
+    beginning: Beginning,
+    group: ProcessGroup,
+    dtype: torch.dtype,
+    budget: float,
+    cache_folder: Path | None = None,
 ) -> memory.Footprint:
     """Moves the model to its device, and plans how a step fits there."""
     if task.recipe.engine.backend == "deepspeed":
         zero.check_real(beginning.model)
     beginning.model.to(group.device)
     beginning.ema.to(group.device)
-    task.prepare(beginning.model, Resources(group.device, memory.cache_bytes(task.recipe, group), group.threads))
+    resources = Resources(group.device, memory.cache_bytes(task.recipe, group), group.threads, cache_folder)
+    task.prepare(beginning.model, resources)
     return memory.fit(task, beginning.model, dtype, group, budget)
 
 

@@ -43,6 +43,9 @@ class Resources:
     device: torch.device
     cache_bytes: int
     threads: int
+    #: Where all ranks and later starts can share results that could be made again, as <16 hex digits>/<number>.npy.
+    #: It may not exist yet, and a dry run has none. The subfolder's name must identify all that they depend on.
+    folder: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,16 @@ class Probe:
         self.recipe, self.store = folder / "probe.yaml", store
         self.recipe.write_text(RECIPE)
 
-    def start(self, out, *arguments, ranks=1):
+    def start(self, out, *arguments, ranks=1, variables=lambda rank: {}):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}
         command = ["train", self.recipe, "--store", self.store, "--out", out, *EXACT, "train.lr=0.05", *arguments]
         program = [sys.executable, "-m", "tests.hpc.probe"]
-        return [start(*command, program=program, env=env | {"RANK": str(rank)}, cwd=ROOT) for rank in range(ranks)]
+        return [
+            start(*command, program=program, env=env | {"RANK": str(rank)} | variables(rank), cwd=ROOT)
+            for rank in range(ranks)
+        ]
 
     def __call__(self, out, *arguments, ranks=1, status=0):
         """Trains, and returns what rank 0 wrote to standard error."""

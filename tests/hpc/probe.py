@@ -25,6 +25,8 @@ class Network(Settings):
     width: int = 16
     norm: bool = False
     dropout: float = 0.0
+    #: A layer that `forward` never calls, which only a trial pass can find out.
+    unused: bool = False
 
 
 class Faults(Settings):
@@ -59,6 +61,7 @@ class Net(Model):
         norm = [nn.BatchNorm1d(width)] if network.norm else []
         middle = [*norm, nn.Tanh(), nn.Dropout(network.dropout), nn.Linear(width, width)]
         self.layers = nn.Sequential(nn.Linear(5, width), *middle, nn.Tanh(), nn.Linear(width, 1))
+        self.spare = nn.Linear(2, 2) if network.unused else None
 
     def forward(self, x):
         return self.layers(x)
@@ -83,7 +86,7 @@ class Probe(Task):
         return Net(self.recipe.model, DataDescription.of(self.store))
 
     def estimate(self, model, itemsize):
-        return Cost(1e3, {"none": 1e3})
+        return None if self.recipe.model.unused else Cost(1e3, {"none": 1e3})
 
     def prepare(self, model, resources):
         self._trace("cache", resources.cache_bytes)

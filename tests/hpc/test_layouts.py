@@ -21,6 +21,22 @@ def test_layouts_agree(probe, serial, tmp_path, ranks, backend, clip, micro):
     assert max(step["grad_norm"] for step in metrics(tmp_path)) > 1, "neither our clipping nor DeepSpeed's would show"
 
 
+def test_deepspeed_starts_where_open_mpis_local_rank_is_not_the_devices_index(probe, serial, tmp_path):
+    """As when each task sees one GPU, which is then number 0. On a CPU the index is 0 too."""
+    ranks = probe.start(tmp_path, *ZERO[1], ranks=2, variables=lambda rank: {"OMPI_COMM_WORLD_LOCAL_RANK": str(rank)})
+    for rank in ranks:
+        finish(rank)
+    assert_agree(tmp_path, serial())
+
+
+def test_a_weight_that_gets_no_gradient_is_found_by_the_trial_pass(probe, serial, tmp_path):
+    probe(tmp_path, "model.unused=true", ranks=2)
+    assert_agree(tmp_path, serial("model.unused=true"))
+    # Forward, 5·16 + 16·16 + 16 products; backward, twice that, less the gradient of the input.
+    line = metrics(tmp_path)[-1]
+    assert line["flops_per_s"] / line["samples_per_s"] == pytest.approx(2 * (3 * 352 - 80), rel=1e-3)
+
+
 def test_accumulation_agrees_and_a_planted_gradient_does_not(serial):
     assert_agree(serial("train.micro_batch=2"), serial())
     for wrong, right in ((serial("evaluate.gain=4", *CLIP), serial(*CLIP)), (serial(*CLIP), serial())):

@@ -14,12 +14,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import datastore
 import hpc
 from hpc.engine.batching import share
+from hpc.engine.devices import choose_device
 from hpc.engine.metadata import read_metadata
-from hpc.engine.placement import gpu_index
+from hpc.engine.placement import Placement, gpu_index
 from hpc.engine.randomness import shuffled
 from hpc.engine.run import Run, read_lines
 from jobs.launch import slurm_port
-from tests.support import cli, cli_json, flip_bit, metrics, refused, tensors
+from tests.commands import refusal, run
+from tests.hpc.probe import SAMPLES
+from tests.support import EXACT, cli, cli_json, flip_bit, metrics, refused, tensors
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 30), st.integers(0, 99))
@@ -70,9 +73,9 @@ def test_a_failed_rendezvous_names_its_endpoint(turbulence, tmp_path):
 
 
 def test_the_last_few_and_the_best_are_kept(serial):
-    run = Run(serial("train.checkpoint_every=1", "train.keep=2"))
-    best = min(read_lines(run.validation), key=lambda v: v["error"])["step"]
-    assert best < 19 and run.steps() == [20, 19, best] and read_metadata(run.weights).step == best
+    kept = Run(serial("train.checkpoint_every=1", "train.keep=2"))
+    best = min(read_lines(kept.validation), key=lambda v: v["error"])["step"]
+    assert best < 19 and kept.steps() == [20, 19, best] and read_metadata(kept.weights).step == best
 
 
 def test_extending_and_changing_a_run(probe, serial, tmp_path):
@@ -83,6 +86,58 @@ def test_extending_and_changing_a_run(probe, serial, tmp_path):
     assert [m["step"] for m in metrics(tmp_path)] == list(range(1, 31)) and metrics(tmp_path)[:20] == metrics(serial())
     probe(tmp_path, "model.width=8", "train.steps=3", "--overwrite")
     assert Run(tmp_path).steps() == [3] and len(metrics(tmp_path)) == 3
+
+
+def test_a_costly_fit_is_saved_after_one_step_and_never_repeated(probe, tmp_path, monkeypatch):
+    monkeypatch.setattr("hpc.engine.start.COSTLY_SECONDS", 0)
+    out = tmp_path / "run"
+    train = ("train", probe.recipe, "--store", probe.store, "--out", out, f"evaluate.trace={tmp_path}")
+    with pytest.raises(ValueError, match="planted failure"):
+        run(*train, "evaluate.at=3", "evaluate.act=raise")
+    assert "Resuming from step 1 " in run(*train).stderr
+    assert len((tmp_path / "fitted-0").read_text().split()) == 1
+
+
+def test_an_earlier_best_is_scored_again_when_validation_changes(probe, serial, tmp_path):
+    shutil.copytree(serial(), tmp_path, dirs_exist_ok=True)
+    before = Run(tmp_path).manifest(20).state
+    run(
+        "train",
+        probe.recipe,
+        "--store",
+        probe.store,
+        "--out",
+        tmp_path,
+        *EXACT,
+        "train.lr=0.05",
+        "train.steps=21",
+        "evaluate.validations=1",
+    )
+    after = Run(tmp_path).manifest(21).state
+    best = hpc.load(f"{tmp_path}:best", "cpu", "fp32")
+    inputs = torch.randn(SAMPLES, 5, generator=torch.Generator().manual_seed(0))
+    assert after.best_score == pytest.approx((best(inputs[:1]).item() - 0.1) ** 2, rel=1e-4)
+    assert after.best_score != pytest.approx(before.best_score, rel=1e-2)
+
+
+def test_a_job_that_was_given_gpus_does_not_fall_back_to_the_cpu():
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a working GPU")
+    with pytest.raises(datastore.InputError, match=r"given GPUs, but torch cannot use them: .*(CUDA|driver)"):
+        choose_device("auto", Placement(gpus_allocated=True))
+    assert (
+        choose_device("cpu", Placement(gpus_allocated=True))
+        == choose_device("auto", Placement())
+        == torch.device("cpu")
+    )
+
+
+def test_a_model_whose_weights_cannot_fit_is_refused_as_it_is_built(probe, tmp_path):
+    for width in (200_000, 2_000_000_000):
+        message = refusal(
+            "train", probe.recipe, "--store", probe.store, "--out", tmp_path / "run", f"model.width={width}"
+        )
+        assert "weights do not fit" in message and not (tmp_path / "run").exists()
 
 
 def test_batch_norm_is_never_split(probe, tmp_path):

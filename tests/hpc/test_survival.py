@@ -93,6 +93,17 @@ def test_a_deadline_stops_in_time(probe, tmp_path):
     assert "stopped by the deadline" in said and Run(tmp_path).steps()[0] == len(metrics(tmp_path)) < 7
 
 
+def test_a_long_fit_is_rank_0s_alone_outlasts_the_timeout_and_obeys_any_ranks_signal(probe, tmp_path):
+    run, options = tmp_path / "run", (f"evaluate.trace={tmp_path}", "evaluate.fit_seconds=999", "engine.timeout=10")
+    processes = probe.start(run, *options, ranks=2)
+    until((tmp_path / "fitted-0").exists)
+    time.sleep(11)
+    processes[1].send_signal(signal.SIGUSR1)
+    assert "stopped by SIGUSR1 before the first step" in finish(processes[0], 1, timeout=30).stderr
+    finish(processes[1], 1)
+    assert not run.exists() and not (tmp_path / "fitted-1").exists()
+
+
 def test_validation_is_interruptible_and_then_completed(probe, serial, tmp_path):
     run, slow = (
         tmp_path / "run",

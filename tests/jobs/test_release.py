@@ -12,7 +12,7 @@ import pytest
 
 import datastore
 import hpc
-from tests.support import ROOT, cli, cli_json, metrics, refused
+from tests.support import ROOT, cli, cli_json, metrics, refused, tensors
 
 VERSION_1 = ROOT / "tests" / "fixtures" / "version-1"
 
@@ -47,37 +47,62 @@ def test_version_1_weights_of_every_kind_give_what_they_gave(name):
     np.testing.assert_allclose(output_of(weights), np.load(weights.with_suffix(".npy")), rtol=1e-3, atol=1e-4)
 
 
-def test_the_wheel_works_without_extras_beside_a_users_own_folders(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    venv.create(tmp_path / "env", symlinks=True)
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        tmp_path / "env/bin/python",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-index",
-    ]
-    subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
-    # The dependencies are borrowed from this environment, without the extras or this checkout.
-    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A new environment that has the wheel. It borrows the dependencies of this one, without the extras that it lacks."""
+    folder = tmp_path_factory.mktemp("installed")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    venv.create(folder / "env", symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "env/bin/python"]
+    subprocess.run([*pip, "install", "--quiet", "--no-deps", "--no-index", *folder.glob("*.whl")], check=True)
+    (packages,) = folder.glob("env/lib/*/site-packages")
     for entry in Path(site.getsitepackages()[0]).iterdir():
-        if not any(
-            name in entry.name.lower()
-            for name in ("eddyline", "deepspeed", "mpi4py", "wandb", "zarr", "xarray", "__pycache__")
-        ):
+        if not any(name in entry.name.lower() for name in ("eddyline", "deepspeed", "mpi4py", "wandb", "__pycache__")):
             (packages / entry.name).symlink_to(entry)
-    work = tmp_path / "work"
+    return folder / "env"
+
+
+def test_the_wheel_works_without_extras_beside_a_users_own_folders(installed, tmp_path):
     for name in ("jobs", "configs", "hpc"):
-        (work / name).mkdir(parents=True)
-        (work / name / "__init__.py").write_text("raise SystemExit('shadowed')")
-    there = {"program": [tmp_path / "env/bin/eddyline"], "cwd": work, "env": {"PYTHONPATH": ""}}
-    train = ("train", "refiner/smoke", "--store", shutil.copytree(VERSION_1 / "store", work / "store"), "--out", "run")
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("raise SystemExit('shadowed')")
+    there = {"program": [installed / "bin/eddyline"], "cwd": tmp_path, "env": {"PYTHONPATH": ""}}
+    store = shutil.copytree(VERSION_1 / "store", tmp_path / "store")
+    train = ("train", "refiner/smoke", "--store", store, "--out", "run")
     assert "pip install '.[deepspeed]'" in refused(*train, "model.history=2", "engine.backend=deepspeed", **there)
     cli(*train, "--nproc", 2, "model.history=2", "train.steps=2", **there)
     cli("submit", "--cluster", "local", "--wait", "--dir", "job", "--", "report", "run", **there)
-    assert "data:image/png" in (work / "run" / "report.html").read_text()
-    assert str(packages) in (work / "job" / "plan.json").read_text()
+    assert "data:image/png" in (tmp_path / "run" / "report.html").read_text()
+    assert str(installed) in (tmp_path / "job" / "plan.json").read_text()
+
+
+@pytest.fixture
+def example(installed, turbulence, tmp_path):
+    """Runs a copy of an example on the installed wheel, and gives what it printed."""
+
+    def run_example(name, *arguments):
+        source = (ROOT / "examples" / name).read_text()
+        assert len(source.splitlines()) < 60 and source in (ROOT / "docs" / "extending.md").read_text()
+        (tmp_path / name).write_text(source)
+        there = {"program": [installed / "bin/python"], "cwd": tmp_path, "env": {"PYTHONPATH": ""}}
+        return cli(name, turbulence, *arguments, **there)
+
+    return run_example
+
+
+def test_the_example_of_a_network_and_a_loss(example, tmp_path):
+    printed = example("own_network.py", "run")
+    rows = (line.split() for line in printed.stdout.splitlines()[1:])
+    vrmse = {forecast: float(score) for _, round_, forecast, score in rows if round_ == "1"}
+    assert "2 rank(s)" in printed.stderr and vrmse["model"] < vrmse["persistence"]
+    assert any(tensor.is_complex() for tensor in tensors(tmp_path / "run").values())
+
+
+def test_the_example_of_a_method(example, tmp_path):
+    assert "Denoiser(" in example("own_method.py", "run").stdout
+    assert metrics(tmp_path / "run")[-1]["loss"] < 0.3**2, "the noise's own variance"
+
+
+def test_the_example_of_a_loop(example):
+    first, _, last = (float(line.split()[-1]) for line in example("own_loop.py").stdout.splitlines())
+    assert last < first / 2

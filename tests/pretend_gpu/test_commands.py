@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 import datastore
 import hpc
@@ -13,13 +14,14 @@ from tests.support import SMALL_FNO, assert_agree, metrics
 
 EXACT = ["engine.precision=fp32", "train.optimizer=sgd", "train.clip=0", "train.lr=0.002", "train.schedule=constant"]
 TINY_REFINER = ["model.width=4", "model.multipliers=[1,1]", "model.blocks=1", "model.history=2", "model.horizon=2"]
+FEW_SAMPLES = ["evaluate.steps=2", "evaluate.draws=1", "evaluate.samples=4", "train.batch=4"]
 SMALL_WINDOWS = ["data.stride=4", "train.batch=2"]
 #: For each: the store's fixture, the recipe and its overrides.
 CASES = {
     "paper": ("turbulence", "refiner/smoke", *TINY_REFINER, "train.batch=2"),
     "default": ("turbulence", "refiner/default", *TINY_REFINER),
-    "images": ("pictures", "vtvfm/smoke", "model.conditional=true"),
-    "points": ("points", "vtvfm/smoke"),
+    "images": ("pictures", "vtvfm/smoke", "model.conditional=true", *FEW_SAMPLES),
+    "points": ("points", "vtvfm/smoke", *FEW_SAMPLES),
     "compact": ("wake", "streaming/smoke", *SMALL_WINDOWS),
     "fno": ("wake", "streaming/pretrain", *SMALL_FNO, "model.layers=1", *SMALL_WINDOWS),
 }
@@ -35,6 +37,11 @@ def training(request, case):
     return ("train", recipe, "--store", request.getfixturevalue(store), *overrides, "train.validate_every=2")
 
 
+def on_the_cpu(*arguments):
+    with _disable_current_modes():  # which would only slow it
+        return run_json(*arguments, "engine.device=cpu")
+
+
 def scores(result):
     untimed = [{k: v for k, v in row["values"].items() if k not in ("time", "final")} for row in result["rows"]]
     return [pytest.approx(row, rel=2e-3, abs=1e-4) for row in untimed]
@@ -45,14 +52,11 @@ def test_training_resuming_and_scoring_agree_with_the_cpu(request, tmp_path, cas
     train, gpu, cpu = (*training(request, case), *EXACT), tmp_path / "gpu", tmp_path / "cpu"
     assert "float32 on cuda" in run(*train, "--out", gpu, "train.steps=2").stderr
     assert "Resuming from step 2" in run(*train, "--out", gpu, "train.steps=3").stderr
-    run(*train, "--out", cpu, "train.steps=3", "engine.device=cpu")
+    on_the_cpu(*train, "--out", cpu, "train.steps=3")
     assert_agree(gpu, cpu, 1e-4)
     # A captured graph is not replayed here, so the adapter is one that runs the network itself.
     settings = ["adapter=last_layer"] if CASES[case][0] == "wake" else []
-    here, there = (
-        run_json("evaluate", gpu, "--out", tmp_path / device, *settings, f"engine.device={device}")
-        for device in ("cuda", "cpu")
-    )
+    here, there = run_json("evaluate", gpu, *settings), on_the_cpu("evaluate", gpu, "--out", cpu, *settings)
     assert [row.expected for row in scores(here)] == scores(there)
 
 
