@@ -14,7 +14,7 @@ _LEADER_FIRST_SECONDS = 5
 
 def main() -> None:
     """Runs the command in `sys.argv`. Unlike the Python API, it tunes the process, which is its own."""
-    child.tether()
+    child.join_parent()
     allocator.tune()
     # Full collections, while torch is imported and again at exit, would take a third of a short command's time.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)

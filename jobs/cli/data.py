@@ -54,7 +54,7 @@ def convert(
     ] = False,
     dataset: Annotated[str | None, Option(help="The rows to keep, by a table's dataset column.")] = None,
     decimal: Annotated[str | None, Option(help="A table's decimal mark, where it is ambiguous.")] = None,
-    shard_mb: Annotated[float | None, Option(min=0.001, max=4096, help="A shard's size in MiB. [default: 32]")] = None,
+    shard_mb: Annotated[float | None, Option(min=0.001, max=4096, help="A shard's size in MiB. [default: 16]")] = None,
     compress: Annotated[bool, Option("--compress", help="Compress the shards, losslessly.")] = False,
     overwrite: Overwrite = False,
     as_json: Json = False,

@@ -24,7 +24,7 @@ from jobs.cluster.folder import JobFolder
 from jobs.cluster.plan import Plan, Task
 from jobs.cluster.scheduler import Seen
 from jobs.launch import environment, stopping
-from jobs.launch.child import PYTHON, Child, import_path, python_path, signal_all
+from jobs.launch.child import PYTHON, Child, finding_eddyline, importing_from, signal_all
 
 POLL_SECONDS = (0.5, 1.0)
 _TICK_SECONDS = 0.05
@@ -55,7 +55,7 @@ def queue(folder: JobFolder, wanted: list[Task], active: list[Task]) -> None:
     with (folder.logs / "driver.log").open("a") as log:
         driver = subprocess.Popen(
             [*PYTHON, "-m", __name__, str(folder.path)],
-            env=os.environ | python_path(import_path()),
+            env=os.environ | finding_eddyline(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -118,7 +118,7 @@ class _Driver:
         # A conversion uses threads here.
         nproc = [f"--nproc={slot.ranks}"] if slot.ranks > 1 and folder.stages[task.stage].gpu else []
         command, *rest = folder.arguments(task)
-        variables = python_path(folder.plan.import_path or import_path()) | {"OMP_NUM_THREADS": str(slot.cores)}
+        variables = importing_from(folder.plan.import_path) | {"OMP_NUM_THREADS": str(slot.cores)}
         if slot.gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(slot.gpus)
         started = {"host": socket.gethostname(), "ranks": slot.ranks, "cores": slot.cores}

@@ -21,7 +21,7 @@ class Task(BaseModel):
     job: dict[str, Any] | None = None
     #: The same job as a command line, for people to read.
     arguments: list[str]
-    #: The sweep's values. Array parts of one piece of work have the same labels.
+    #: The sweep's values.
     labels: dict[str, str]
     #: The run folder, if it trains.
     run: str | None
@@ -54,7 +54,7 @@ class Plan(BaseModel):
     id: str
     #: What was submitted, in the user's words.
     request: list[str]
-    #: The folder where it was submitted, and the import folders that it had beyond the interpreter's own.
+    #: The folder where it was submitted, and the import path of the process that did it.
     cwd: Path
     import_path: list[str] = []
     code: Code

@@ -1,7 +1,6 @@
 """The Slurm scheduler: scripts and submission through submitit, and one squeue call for the state of everything."""
 
 import math
-import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from jobs.cluster.site import DEFAULT_MINUTES, Site
 from jobs.cluster.slurm_client import call, environment
 from jobs.cluster.worker import run_task
 from jobs.launch import host
-from jobs.launch.child import PYTHON
+from jobs.launch.child import PYTHON, checkout
 from jobs.launch.stopping import minutes
 
 if TYPE_CHECKING:
@@ -54,10 +53,8 @@ def _executor(folder: JobFolder, plan: Plan, stage: Stage, dependency: str | Non
     if asked.cpus_per_task:  # from Slurm 22.05, srun no longer takes this from sbatch
         srun.append(f"--cpus-per-task={asked.cpus_per_task}")
     setup = list(asked.setup)
-    if plan.import_path:
-        setup.append(
-            f'export PYTHONPATH={shlex.quote(os.pathsep.join(plan.import_path))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-        )
+    if root := checkout():
+        setup.append(f'export PYTHONPATH={shlex.quote(root)}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     executor = SlurmExecutor(folder.logs, python=shlex.join(PYTHON))
     executor.update_parameters(
         job_name=_job_name(plan, stage.name),

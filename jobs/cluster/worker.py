@@ -13,7 +13,7 @@ from datastore.common import atomic_io
 from jobs.cluster.folder import JobFolder
 from jobs.cluster.plan import Task
 from jobs.launch import stopping
-from jobs.launch.child import Child, signal_all
+from jobs.launch.child import Child, importing_from, signal_all
 from jobs.launch.outcome import Outcome, failed
 
 
@@ -38,8 +38,8 @@ def run_task(path: str, name: str) -> None:
             failed(f"{absent[0]}, which it waits for, is not done", secondary=True).write(record)
             sys.exit(1)
         # MPI's link to Slurm is an inherited file descriptor.
-        arguments = folder.arguments(task, rank)
-        children.append(Child(f"rank {rank}", arguments, record, {}, cwd=folder.plan.cwd, close_fds=False))
+        arguments, variables = folder.arguments(task, rank), importing_from(folder.plan.import_path)
+        children.append(Child(f"rank {rank}", arguments, record, variables, cwd=folder.plan.cwd, close_fds=False))
         if received:  # it came before there was a child
             signal_all(children, received[0])
         outcome = children[0].wait()

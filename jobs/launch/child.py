@@ -1,11 +1,11 @@
 """Starts this program again as a child process, which reports its outcome and never outlives its parent."""
 
+import json
 import os
 import signal
 import site
 import subprocess
 import sys
-import sysconfig
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,25 +20,29 @@ PYTHON = [sys.executable, "-P"]
 #: The folder that holds Eddyline's packages.
 ROOT = Path(__file__).resolve().parents[2]
 _TETHERED = "EDDYLINE_TETHERED"
+_IMPORT_PATH = "EDDYLINE_IMPORT_PATH"
 
 
 def import_path() -> list[str]:
-    """The folders that a new interpreter needs, besides its own, to import what this one can.
-
-    They are a script's folder, PYTHONPATH, and a checkout of Eddyline that is not installed.
-    """
-    own = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib", "purelib", "scripts")]
-    own += [Path(folder).resolve() for folder in (*site.getsitepackages(), site.getusersitepackages())]
-    folders = [Path(entry).resolve() for entry in sys.path]
-    if ROOT not in folders:
-        folders.insert(0, ROOT)
-    extra = [folder for folder in folders if folder.is_dir() and not any(map(folder.is_relative_to, own))]
-    return list(dict.fromkeys(map(str, extra)))
+    """This process's import path, as it would read from any folder."""
+    return [os.path.abspath(entry) for entry in sys.path]
 
 
-def python_path(folders: Sequence[str]) -> dict[str, str]:
-    """The variable that gives a child these import folders."""
-    return {"PYTHONPATH": os.pathsep.join(folders)}
+def checkout() -> str | None:
+    """The folder that a new interpreter must be told of to find Eddyline, unless that is installed."""
+    installed = [*site.getsitepackages(), site.getusersitepackages()]
+    return None if ROOT in (Path(folder).resolve() for folder in installed) else str(ROOT)
+
+
+def finding_eddyline() -> dict[str, str]:
+    """The variables with which a new interpreter imports this very Eddyline."""
+    folders = [folder for folder in (checkout(), os.environ.get("PYTHONPATH")) if folder]
+    return {"PYTHONPATH": os.pathsep.join(folders)} if folders else {}
+
+
+def importing_from(folders: Sequence[str]) -> dict[str, str]:
+    """The variables that give a child this import path, and so the user's modules that its parent has."""
+    return {_IMPORT_PATH: json.dumps(list(folders))}
 
 
 class Child:
@@ -52,7 +56,7 @@ class Child:
     ) -> None:
         self.name, self._report = name, report
         report.unlink(missing_ok=True)
-        environment = {**os.environ, **variables, outcome.VARIABLE: str(report), _TETHERED: "1"}
+        environment = {**os.environ, **finding_eddyline(), **variables, outcome.VARIABLE: str(report), _TETHERED: "1"}
         # The child inherits this mask, so a signal that comes before it has a handler waits instead of killing it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
@@ -79,8 +83,13 @@ def signal_all(children: Sequence[Child], number: int) -> None:
         child.process.send_signal(number)
 
 
-def tether() -> None:
-    """In a child: exits as soon as the parent is gone, even by SIGKILL, which closes the pipe between them."""
+def join_parent() -> None:
+    """In a child: takes the parent's import path, and exits as soon as the parent is gone.
+
+    Even SIGKILL closes the pipe between them. Folders that only the child has, from a profile's setup, stay first.
+    """
+    inherited = json.loads(os.environ.pop(_IMPORT_PATH, "[]"))
+    sys.path[:] = [folder for folder in sys.path if folder not in inherited] + inherited
 
     def watch() -> None:
         os.read(0, 1)

@@ -25,14 +25,13 @@ def _replace_environment(variables: Mapping[str, str]) -> None:
 
 @contextmanager
 def unchanged() -> Iterator[None]:
-    """Puts back the environment, and torch's threads, random state and cuDNN settings. It never imports torch."""
+    """Puts back the environment, and torch's threads, random state and cuDNN setting. It never imports torch."""
     with environment(), ExitStack() as stack:
         if torch := sys.modules.get("torch"):
             gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
             stack.enter_context(torch.random.fork_rng(gpus))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-            for flag in ("benchmark", "allow_tf32"):
-                stack.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         else:
             stack.callback(_unseed)
         yield

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from datastore import InputError
 from jobs.launch import environment, stopping
-from jobs.launch.child import Child, import_path, python_path, signal_all
+from jobs.launch.child import Child, import_path, importing_from, signal_all
 from jobs.launch.outcome import Outcome, first_failure
 
 #: How long a rank that lost its peer waits for that peer's own error.
@@ -26,7 +26,7 @@ def run_ranks(saved_job: str, count: int) -> list[Outcome]:
     ):
         file = Path(scratch, "job.json")
         file.write_text(saved_job, "utf-8")
-        shared = python_path(import_path()) | {
+        shared = importing_from(import_path()) | {
             # Ranks meet through a file, so that no port can collide, and gloo keeps to the loopback.
             environment.ENDPOINT: f"file://{scratch}/rendezvous",
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

@@ -144,7 +144,8 @@ def _from_job(folder: JobFolder, merge_parts: MergeParts, found: _Gathered) -> N
             why = f"{state.state}: {state.why}" if state.why else state.state
             found.missing.append(Missing(task=state.task.name, why=why))
         if folder.stages[state.task.stage].command in _SCORING:
-            wholes.setdefault(repr((state.task.stage, state.task.labels)), []).append(state)
+            job = {name: value for name, value in (state.task.job or {}).items() if name != "part"}
+            wholes.setdefault(repr((state.task.stage, state.task.labels, job)), []).append(state)
     if not wholes:  # it only trains, and its runs may have been evaluated since
         runs = runs_of(folder)
         _from_runs(runs if any(map(results_of, runs)) else [], folder.plan.cwd, found)

@@ -1,7 +1,8 @@
-"""Runs a command on the head of a throw-away two-node Slurm cluster: python -m tests.cluster.boot COMMAND...
+"""Runs a command on the head of a throw-away Slurm cluster: python -m tests.cluster.boot COMMAND...
 
 It needs root on Debian. Each host is a network namespace with its own name and address and no route out. Accounting
-is off, as at the sites where a client has least to go on. Jobs in `urgent` pre-empt those in `main`.
+is off, as at the sites where a client has least to go on. The nodes n1 and n2 have two pretend GPUs each. Jobs in
+`urgent` pre-empt those in `main`. The partition `cpu` has a third node, without GPUs and with a one-hour limit.
 """
 
 import os
@@ -15,7 +16,8 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-HOSTS = {"head": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12"}
+HOSTS = {"head": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12", "c1": "10.77.0.21"}
+NODES = ("n1", "n2", "c1")
 PACKAGES = {"slurmctld": "slurmctld", "slurmd": "slurmd", "sbatch": "slurm-client", "munged": "munge", "ip": "iproute2"}
 
 
@@ -33,7 +35,8 @@ def settings(root):
         "ProctrackType": "proctrack/linuxproc",
         "TaskPlugin": "task/none",
         "SelectType": "select/cons_tres",
-        "SelectTypeParameters": "CR_CPU",
+        "SelectTypeParameters": "CR_CPU_Memory",
+        "DefMemPerCPU": 2000,
         "SlurmdParameters": "config_overrides",
         "SchedulerParameters": "sched_interval=1,batch_sched_delay=0,bf_interval=2",
         "MaxArraySize": 400,
@@ -42,9 +45,11 @@ def settings(root):
         "PreemptType": "preempt/partition_prio",
         "PreemptMode": "REQUEUE",
         "GresTypes": "gpu",
-        "NodeName": "n[1-2] CPUs=8 RealMemory=16000 Gres=gpu:2",
-        "PartitionName=main Nodes": "ALL Default=YES PriorityTier=1",
-        "PartitionName=urgent Nodes": "ALL PriorityTier=2 PreemptMode=OFF",
+        "NodeName=n[1-2] CPUs": "12 RealMemory=24000 Gres=gpu:a100:2 Features=nvlink",
+        "NodeName=c1 CPUs": "8 RealMemory=16000",
+        "PartitionName=main Nodes": "n[1-2] Default=YES PriorityTier=1",
+        "PartitionName=urgent Nodes": "n[1-2] PriorityTier=2 PreemptMode=OFF",
+        "PartitionName=cpu Nodes": "c1 MaxTime=60",
     }
 
 
@@ -55,7 +60,6 @@ class Cluster:
 
     def on(self, host, *command):
         """The command line that runs `command` as that host sees the world."""
-        # The settings are mounted at their usual place, since submitit drops SLURM_CONF from the environment.
         views = {"hosts": "/etc/hosts", "resolv.conf": "/etc/resolv.conf", "slurm": "/etc/slurm"}
         mounts = "".join(f"mount --bind {self.root}/{ours} {theirs}; " for ours, theirs in views.items())
         script = f'hostname {host}; {mounts}exec "$@"'
@@ -67,10 +71,10 @@ class Cluster:
             "resolv.conf": "",
             "slurm/slurm.conf": "".join(f"{key}={value}\n" for key, value in settings(self.root).items()),
             "slurm/cgroup.conf": "CgroupPlugin=cgroup/v1\n",  # slurmd cannot detect a version inside a namespace
-            "slurm/gres.conf": f"Name=gpu File={self.root}/gpu[0-1]\n",
+            "slurm/gres.conf": f"NodeName=n[1-2] Name=gpu Type=a100 File={self.root}/gpu[0-1]\n",
             "munge.key": os.urandom(64).hex(),
         }
-        for folder in ("slurm", "state", "spool-n1", "spool-n2"):
+        for folder in ("slurm", "state", *(f"spool-{node}" for node in NODES)):
             (self.root / folder).mkdir()
         for name, text in files.items():
             (self.root / name).write_text(text)
@@ -122,9 +126,9 @@ class Cluster:
         self.expect("MUNGE:", "munge", "--no-input", f"--socket={self.root}/munge.socket")
         self.daemon("head", "slurmctld", "-D")
         self.expect("is UP", "scontrol", "ping")
-        for node in ("n1", "n2"):
+        for node in NODES:
             self.daemon(node, "slurmd", "-D", "-N", node)
-        self.expect("2", "sinfo", "--noheader", "--partition=main", "--states=idle", "--format=%D")
+        self.expect("3", "sinfo", "--noheader", "--states=idle", "--format=%D")
 
 
 def main():

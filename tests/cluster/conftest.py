@@ -10,4 +10,5 @@ def on_the_test_cluster():
     if not os.environ.get("EDDYLINE_TEST_CLUSTER"):
         pytest.skip("run these with `make test-cluster`")
     yield
-    subprocess.run(["scancel", "--partition=main"], check=True)  # a failed test must not leave its jobs to the next
+    for partition in ("main", "cpu"):  # a failed test must not leave its jobs to the next
+        subprocess.run(["scancel", f"--partition={partition}"], check=True)

@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import shutil
-import subprocess
 import time
 
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 
 import datastore
 from hpc.engine.run import Run
+from tests.cluster.clients import ids, profile, settled, slurm, states, submit
 from tests.support import (
     EDDYLINE,
     EXACT,
@@ -29,32 +29,6 @@ from tests.support import (
 
 pytestmark = pytest.mark.cluster
 FOUR = ("--nodes", 2, "--tasks-per-node", 2)
-
-
-def slurm(*command):
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout.strip()
-
-
-def submit(folder, *arguments, cluster="slurm", **options):
-    return cli("submit", "--cluster", cluster, "--dir", folder, *arguments, **options)
-
-
-def ids(folder):
-    return json.loads((folder / "submitted.json").read_text())
-
-
-def states(folder):
-    return {row["task"]: row for row in cli_json("status", folder)["tasks"]}
-
-
-def settled(folder):
-    cli("status", folder, "--wait", status=None)
-    return states(folder)
-
-
-def profile(folder, **values):
-    (folder / "site.yaml").write_text(json.dumps(values))
-    return folder / "site.yaml"
 
 
 @pytest.fixture(scope="module")
@@ -233,7 +207,7 @@ def test_conversion_over_both_nodes(turbulence, tmp_path):
     submit(tmp_path / "job", *FOUR, "--wait", "--", "data", "convert", source, tmp_path / "s", "--shard-mb", 0.05)
     store, serial = datastore.open(tmp_path / "s"), convert(source, tmp_path / "serial")
     np.testing.assert_array_equal(store.read(), serial.read())
-    assert store.attrs["statistics"] == serial.attrs["statistics"] and store.fields.shards > 4
+    assert store.meta.statistics == serial.meta.statistics and store.fields.shards > 4
     said = cli("data", "convert", source, tmp_path / "t", program=["srun", "-N2", "-n2", *EDDYLINE], status=2).stderr
     assert "--mpi=pmi2" in said and not (tmp_path / "t").exists()
 
