@@ -19,6 +19,8 @@ class Communicator(Protocol):
 
 
 class SingleProcess:
+    """The communicator of a process that works alone."""
+
     rank, size = 0, 1
 
     def allgather(self, value: Any, /) -> list[Any]:

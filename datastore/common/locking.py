@@ -76,6 +76,7 @@ class Lease:
         self._heart.start()
 
     def held(self) -> bool:
+        """Whether the lease on disk is still this one."""
         try:
             with self.file.open("rb") as file:  # opening makes NFS ask its server, where `stat` trusts a cache
                 return os.path.samestat(os.fstat(file.fileno()), os.fstat(self._descriptor))
@@ -96,6 +97,7 @@ class Lease:
                 os.utime(self._descriptor)
 
     def release(self) -> None:
+        """Gives the lock up. A lease that another has taken over is left alone."""
         self._released.set()
         self._heart.join()
         try:

@@ -118,8 +118,7 @@ def free_name(path: Path) -> Path:
 def writing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[Path]:
     """Yields a scratch name, with `path`'s suffix, for a loose file that later commands can prove ours.
 
-    with writing(out) as scratch:
-        figure.savefig(scratch)
+    For example, `with writing(out) as scratch: figure.savefig(scratch)`.
     """
     check_file(path, inputs)
     with atomic_io.replacing(path) as scratch:

@@ -33,6 +33,7 @@ class Progress:
         return (time.monotonic() - self._first[0]) * (total - done) / (done - self._first[1])
 
     def update(self, done: int, total: int, detail: str = "") -> None:
+        """Reports that `done` of `total` units are finished."""
         now = time.monotonic()
         self._first = self._first or (now, done)
         if not self._enabled:
@@ -51,6 +52,7 @@ class Progress:
             self.say(f"{self._label} {text}", shown=not self._bar)
 
     def say(self, text: str, shown: bool = True) -> None:
+        """Adds a line to the log, if there is one, and prints it if it is to be `shown`."""
         if not self._enabled:
             return
         if shown:

@@ -10,6 +10,8 @@ from datastore.common.errors import InputError
 
 
 class Settings(BaseModel):
+    """Settings that a user gives. An unknown key is an error that suggests the nearest known one."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @classmethod
@@ -22,6 +24,7 @@ class Settings(BaseModel):
 
     @classmethod
     def dotted_keys(cls) -> Iterator[str]:
+        """Every key, as `section.key`."""
         for name, field in cls.model_fields.items():
             if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
                 yield from (f"{name}.{key}" for key in field.annotation.dotted_keys())

@@ -8,6 +8,7 @@ import numpy as np
 from datastore.common.atomic_io import value_digest
 from datastore.convert.selection import Options, Selection
 from datastore.convert.source import Layout, Region, Source
+from datastore.format.shards import crop
 
 
 class Computed(Source):
@@ -45,16 +46,15 @@ class Computed(Source):
 
     def read(self, frames: np.ndarray, channels: Sequence[int], region: Region, out: np.ndarray) -> None:
         self._frames = self._frames or self._start()
-        cut = (slice(None), *region)
         for row, frame in enumerate(frames.tolist()):
             while self._number < frame:
                 self._latest = next(self._frames)
                 self._number += 1
-            out[row] = self._latest[cut] if region else self._latest
+            out[row] = crop(self._latest, region) if region else self._latest
 
     def read_constants(self, trajectory: int, region: Region, out: np.ndarray) -> None:
         assert self._constants is not None
-        out[...] = self._constants[(trajectory, slice(None), *region)]
+        out[...] = crop(self._constants[trajectory], region)
 
     def where(self, frame: int, channel: int) -> str:
         return f"{self.names[0]} blew up: frame {frame}"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datastore.format.metadata import Axis, Channel, Kind, axis_names, channel_by_name
+from datastore.format.shards import crop
 from datastore.format.splits import Splits
 from datastore.format.store import Store
 
@@ -133,8 +134,8 @@ class ArraySource(Source):
         consecutive = frames[-1] - frames[0] + 1 == len(frames)
         rows = slice(frames[0], frames[-1] + 1) if consecutive else frames
         for index, channel in enumerate(channels):
-            out[:, index] = self.values[(slice(None), channel, *region)][rows]
+            out[:, index] = crop(self.values[:, channel], region)[rows]
 
     def read_constants(self, trajectory: int, region: Region, out: np.ndarray) -> None:
         assert self.constants is not None
-        out[...] = self.constants[(trajectory, slice(None), *region)]
+        out[...] = crop(self.constants[trajectory], region)

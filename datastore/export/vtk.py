@@ -33,7 +33,8 @@ def _point_arrays(channels: list[Channel], fields: list[np.ndarray], axes: list[
     """Each field as (*space, component), along rising axes. A vector with a component along every axis is one array."""
     falling = tuple(index for index, axis in enumerate(axes) if axis.points[-1] < axis.points[0])
     fields = [np.flip(field, falling) for field in fields]
-    arrays, merged = {}, set()
+    arrays = {}
+    merged: set[int] = set()
     for group, parts in (grouped(channels, "vector") | grouped(channels, "axial")).items():
         if {axis.name for axis in axes} <= parts.keys() and all(channel.name != group for channel in channels):
             components = [fields[parts[name]] if name in parts else np.zeros_like(fields[0]) for name in "xyz"]

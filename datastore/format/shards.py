@@ -9,7 +9,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,6 +42,12 @@ _zarr_settings = threading.Lock()
 Box = tuple[slice, ...]
 
 
+def crop(values: np.ndarray, region: Sequence[slice]) -> np.ndarray:
+    """A view of `values`, cut to `region` on its last axes."""
+    index: Any = (..., *region)
+    return values[index]
+
+
 def _count(size: int, piece: int) -> int:
     return -(-size // piece)
 
@@ -69,10 +75,18 @@ def _shapes(shape: Sequence[int], itemsize: int, shard_bytes: int) -> tuple[list
 class ShardedArray:
     """The array with this Zarr `metadata` in the folder `path`. Shards are numbered in C order.
 
-    `digests` are those of its shards' files. Without them, every shard must have a file.
+    `digests` are those of its shards' files. Without them, every shard must have a file. `after_read` may
+    raise an error of its own, if what was read cannot be trusted.
     """
 
-    def __init__(self, path: Path, metadata: dict[str, Any], digests: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        path: Path,
+        metadata: dict[str, Any],
+        digests: Sequence[str] = (),
+        after_read: Callable[[], None] | None = None,
+    ) -> None:
+        self._after_read = after_read
         self.path, self.metadata, self.digests = path, metadata, digests
         sharding = metadata["codecs"][0]["configuration"]
         self.shape: tuple[int, ...] = tuple(metadata["shape"])
@@ -123,9 +137,11 @@ class ShardedArray:
         return cls(path, json.loads(files["zarr.json"].to_bytes()))
 
     def write_metadata(self) -> None:
+        """Writes the array's own zarr.json, by which other tools open it."""
         atomic_io.write_json(self.path / "zarr.json", self.metadata)
 
     def file(self, shard: int) -> Path:
+        """A shard's file, such as `c.3.0.0.0.0`."""
         return self.path / ".".join(["c", *map(str, self._position(shard))])
 
     def box(self, shard: int) -> Box:
@@ -169,9 +185,13 @@ class ShardedArray:
             raise InputError("a region cannot have a step; read the block and slice the result")
         if out is None:
             out = np.empty(tuple(map(len, spans)), self.dtype if affine is None else np.float32)
-        for pieces in itertools.product(*direct.pieces(spans, self.shard_shape, self._grid)):
-            numbers, inside, place = zip(*pieces, strict=True)
-            self._read_shard(sum(numbers), inside, out[place], affine)
+        try:
+            for pieces in itertools.product(*direct.pieces(spans, self.shard_shape, self._grid)):
+                numbers, inside, place = zip(*pieces, strict=True)
+                self._read_shard(sum(numbers), inside, out[place], affine)
+        finally:
+            if self._after_read:
+                self._after_read()
         return out
 
     def _read_shard(self, shard: int, inside: Box, out: np.ndarray, affine: direct.Affine | None) -> None:

@@ -105,7 +105,7 @@ def matching(trajectories: Sequence[Any], conditions: Sequence[str]) -> set[int]
         if key not in keys:
             raise InputError(f"{condition!r}: write key=value, where the key is one of: {', '.join(keys) or 'none'}")
         for value in values.split(","):
-            found = {entry["index"] for entry in described if _equal(entry.get(key), value.strip())}
+            found = {index for index, entry in enumerate(described) if _equal(entry.get(key), value.strip())}
             if not found:
                 known = ", ".join(dict.fromkeys(str(entry.get(key)) for entry in described))
                 raise InputError(f"no trajectory has {key}={value}; the values are {known}")

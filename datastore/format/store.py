@@ -14,7 +14,7 @@ from datastore.common.errors import InputError
 from datastore.common.locking import locked
 from datastore.format import digests, splits, version_1
 from datastore.format.metadata import FORMAT_VERSION, Statistics, StoreIdentity, StoreMetadata
-from datastore.format.shards import ShardedArray
+from datastore.format.shards import ShardedArray, crop
 from datastore.format.statistics import Moments, frame_moments, pooled_moments
 
 #: Holds a conversion's plan and receipts until the store is finished.
@@ -23,11 +23,42 @@ LOCK = ".lock"
 _BLOCK_BYTES = 8 << 20
 
 
+class _Witness:
+    """Notices that another store has taken the place of the one that was opened, as `--overwrite` may make happen."""
+
+    #: These change when a store is split again, repaired or written again with the same values.
+    _FREE = frozenset({"splits", "split_origin", "statistics", "manifest", "provenance"})
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._stamp = self._stat()
+        self.group = read_json(file)
+
+    def __call__(self) -> None:
+        try:
+            stamp = self._stat()
+            same = stamp == self._stamp or self._essence(read_json(self._file)) == self._essence(self.group)
+        except FileNotFoundError:
+            same = False
+        if not same:
+            raise InputError(
+                f"{self._file.parent} was replaced or removed after it was opened, so it cannot be read on."
+            )
+        self._stamp = stamp
+
+    def _stat(self) -> tuple[int, int]:
+        status = self._file.stat()
+        return status.st_ino, status.st_mtime_ns
+
+    def _essence(self, group: dict[str, Any]) -> dict[str, Any]:
+        attributes = {key: value for key, value in group.get("attributes", {}).items() if key not in self._FREE}
+        return group | {"attributes": attributes}
+
+
 class Store:
     """Fields of (frame, channel, *space) in physical units. `meta` holds all that is known about them.
 
-    store = datastore.open("flow.zarr")
-    frames = store.read(0, 10)
+    For example, `datastore.open("flow.zarr").read(0, 10)` gives the first ten frames.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -37,7 +68,8 @@ class Store:
                 raise InputError(f"{path} is unfinished. Run the command that was writing it again to complete it.")
             problem = "is not a store" if self.path.exists() else "does not exist"
             raise InputError(f"{path} {problem}. Make one with `eddyline data convert` or `eddyline data simulate`.")
-        group = read_json(self.path / "zarr.json")
+        witness = self._witness = _Witness(self.path / "zarr.json")
+        group = witness.group
         try:
             attributes = group.get("attributes", {})
             version = attributes.get("eddyline_format")
@@ -49,7 +81,7 @@ class Store:
                 raise InputError(f"{path} has store format {version}, which needs a newer Eddyline.")
             listed = group["consolidated_metadata"]["metadata"]
             self.arrays = {
-                name: ShardedArray(self.path / name, listed[name], files)
+                name: ShardedArray(self.path / name, listed[name], files, witness)
                 for name, files in attributes["manifest"].items()
             }
             self.fields = self.arrays["fields"]
@@ -98,7 +130,7 @@ class Store:
         if not 0 <= trajectory < len(self.trajectories):
             raise InputError(f"{self.path} has trajectories 0:{len(self.trajectories)}, not {trajectory}")
         if not self.meta.constants:
-            return np.empty((0, *self.space), np.float32)[(..., *region)]
+            return crop(np.empty((0, *self.space), np.float32), region)
         return self.arrays["constants"].read(trajectory, trajectory + 1, region)[0]
 
     def per_frame(self, name: str) -> np.ndarray | None:
@@ -210,12 +242,13 @@ class Store:
 
     def update_attributes(self, changed: dict[str, Any]) -> None:
         """Rewrites some attributes on disk, in the store's own version. The caller holds the store's lock."""
-        if Store(self.path).meta.provenance != self.meta.provenance:
-            raise InputError(f"{self.path} was replaced while this command ran. Run it again.")
+        self._witness()
         group = read_json(self.path / "zarr.json")
         group["attributes"] |= changed
         write_json(self.path / "zarr.json", group)
         self.meta = Store(self.path).meta
+        for name, files in self.meta.manifest.items():
+            self.arrays[name].digests = files
 
     def _blocks(self) -> Iterator[np.ndarray]:
         step = max(1, _BLOCK_BYTES // self.fields.frame_bytes)

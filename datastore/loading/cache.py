@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
+from datastore.format.shards import crop
 from datastore.format.splits import starts
 from datastore.format.store import Store
 
@@ -21,6 +21,7 @@ class Loader:
     often, and a cached window can be handed out as a view, without a copy. Callers must not write to what they get.
 
     With `standardise` = (mean, std) per channel, values come as float32 (x - mean) / std and are cached that way.
+    Missing values stay NaN.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Loader:
 
     @property
     def cached_bytes(self) -> int:
+        """The size of what has been read into the cache so far."""
         return int(self._filled.sum()) * self._cache[: self._block].nbytes
 
     def window(self, start: int, length: int, region: Sequence[slice] = ()) -> np.ndarray:
@@ -57,12 +59,11 @@ class Loader:
         if not 0 <= start < stop <= self._fields.shape[0]:
             return self._fields.read(start, stop, region)  # which explains the mistake
         blocks = np.arange(start // self._block, (stop - 1) // self._block + 1)
-        cut: Any = (..., *region)
         self._fill(blocks)
         if (self._slots[blocks] >= 0).all():
             first = self._slots[blocks[0]] * self._block + start % self._block
-            return self._cache[first : first + length][cut]
-        out = np.empty((length, *np.broadcast_to(0, self._fields.shape[1:])[cut].shape), self._dtype)
+            return crop(self._cache[first : first + length], region)
+        out = np.empty((length, *crop(np.broadcast_to(0, self._fields.shape[1:]), region).shape), self._dtype)
 
         def copy(block: int) -> None:
             low, high = max(start, block * self._block), min(stop, (block + 1) * self._block)

@@ -10,11 +10,12 @@ import numpy as np
 import zarr
 
 import datastore
+import eddyline
 from datastore.convert import writer
 from datastore.convert.computed import Computed
 from datastore.convert.source import Layout
 from datastore.loading.cache import Loader
-from tests.bench.measure import benchmark, command, in_process, interleaved, ratio, row, seconds
+from tests.bench.measure import benchmark, command, interleaved, ratio, row, seconds
 from tests.support import save_cubes
 
 
@@ -131,7 +132,7 @@ def point_table(scratch, rows=1_000_000):
         values = np.loadtxt(table, np.float32, delimiter=",", skiprows=1)
         zarr.create_array(scratch / "plain", data=values, compressors=[zarr.codecs.Crc32cCodec()], overwrite=True)
 
-    ours, theirs = interleaved(lambda: in_process("data", "convert", table, scratch / "s", "--overwrite"), plain)
+    ours, theirs = interleaved(lambda: eddyline.convert(table, scratch / "s", overwrite=True), plain)
     ratio(f"a table of {rows:,} points, against loadtxt and zarr", ours, theirs, 1)
 
 

@@ -124,6 +124,17 @@ def test_a_lattice_of_points_has_distinct_digests_and_exact_statistics(tmp_path)
     np.testing.assert_allclose(store.meta.statistics.std, points[:21_000].astype("f8").std(0), rtol=1e-12)
 
 
+def test_an_open_store_never_gives_the_frames_of_one_that_replaced_it(tmp_path):
+    values = np.random.default_rng(0).standard_normal((6, 2, 3, 4)).astype("f4")
+    store = store_of(tmp_path / "s", values)
+    run("data", "split", store.path, "--fractions", "0.5,0.5,0")
+    store_of(store.path, values, overwrite=True)
+    np.testing.assert_array_equal(store.read(), values)
+    store_of(store.path, values[::-1], overwrite=True)
+    with pytest.raises(InputError, match="was replaced"):
+        store.read()
+
+
 def test_version_1_opens_unchanged_and_is_known_by_its_runs(tmp_path):
     before = contents(FIXTURES / "version-1" / "store")
     old = datastore.open(FIXTURES / "version-1" / "store")
