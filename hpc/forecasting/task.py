@@ -152,7 +152,7 @@ class ForecastTask(Task[RecipeT, ModelT], Generic[RecipeT, ModelT]):
         history, truth = window[: model.history], window[model.history :]
         conditions = model.tensor(series.conditions(model.fitted.inputs, self.store.trajectory_of(target)))
         random = generator(self.recipe.seed, "validation", item)
-        forecast = next(model.rollout(history[None], conditions[None], random))[0]
+        forecast = next(model.rollout(history[None], conditions[None], random, series.grid))[0]
         errors = scores.Errors.of(forecast, truth, model.std)
         persistence = scores.Errors.of(model.persistence(history).expand_as(truth), truth, model.std)
         variance = np.square(model.statistics()[1].ravel(), dtype=np.float64)

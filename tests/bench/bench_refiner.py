@@ -4,10 +4,12 @@ import numpy as np
 import torch
 
 import datastore
+from datastore.format.metadata import Axis
 from hpc.engine.devices import autocast
 from hpc.engine.run import read_lines
+from hpc.forecasting import scores
+from hpc.forecasting.grid import Grid
 from hpc.nets.unet import UNet
-from hpc.refiner import metrics
 from tests.bench.measure import benchmark, command, experiment, interleaved, ratio, row, seconds
 from tests.bench.training import Tuned
 from tests.reference import refiner as plain
@@ -28,7 +30,7 @@ def against_plain(store, least, *overrides):
         tuned.step, lambda: trainer.step(history, target, 1, [0.01, 0.001], 0.5, torch.randn_like(target))
     )
     ratio(f"paper-size training step at {store.space[0]}³, {tuned.dtype}", *times, least=least)
-    rate = tuned.cost.flops / times[0]
+    rate = tuned.flops / times[0]
     tuned.model.compute_dtype = tuned.dtype
     times = interleaved(
         lambda: tuned.model.forecast(window[None, :5]).cpu(),
@@ -38,6 +40,7 @@ def against_plain(store, least, *overrides):
         repeats=2,
     )
     ratio(f"paper-size forecast at {store.space[0]}³, K = 2, N = 2", *times, least=least and 3)
+    tuned.close()
     return rate
 
 
@@ -49,10 +52,12 @@ def refiner(scratch):
 @benchmark
 def refiner_metrics(scratch):
     forecast, truth = torch.randn(2, 5, 4, 128, 128, 128)
+    grid = Grid([Axis(name=name, size=128, spacing=1.0, periodic=True) for name in "zyx"])
 
     def ours():
-        metrics.error_sums(forecast, truth, [True] * 3)
-        metrics.flow_sums(forecast, [0, 1, 2], [1.0] * 3, [True] * 3)
+        scores.Errors.of(forecast, truth, torch.ones(4, 1, 1, 1))
+        scores.mean_ssim(forecast, truth, grid.periodic, masked=False)
+        scores.flow_scores(forecast[:, :3], truth[:, :3], grid, masked=False)
 
     ratio(
         "the paper's metrics on a 128³ round",
@@ -90,7 +95,7 @@ def refinement_precision(scratch):
     frames = (frames - frames.mean((0, 2, 3, 4), keepdim=True)) / frames.std((0, 2, 3, 4), keepdim=True)
     for dtype in (torch.float32, torch.bfloat16):
         torch.manual_seed(0)
-        net, random, losses = UNet(3, 8, 4, 16, (1,), 1), np.random.default_rng(0), {0: [], 1: [], 2: []}
+        net, random, losses = UNet(8, 4, 3, width=16, multipliers=(1,), blocks=1), np.random.default_rng(0), {0: [], 1: [], 2: []}
         optimizer = torch.optim.AdamW(net.parameters(), 3e-3)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 6000)
         for step in range(6000):

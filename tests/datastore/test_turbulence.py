@@ -75,7 +75,7 @@ def test_an_interrupted_simulation_is_never_spliced_from_two_attempts(tmp_path):
                 yield np.full((1, 128, 128), value)
 
         origin = Computed("a flow", Layout("", "snapshots", 6, ["u"], (128, 128)), frames)
-        job = writer.Job(shard_bytes=1 << 16, stop=lambda: "TERM" if len(made) >= stop_after else None)
+        job = writer.WriteOptions(shard_bytes=1 << 16, stop=lambda: "TERM" if len(made) >= stop_after else None)
         writer.write(origin, tmp_path / "s", job)
 
     with pytest.raises(Stopped, match="3 of 6 shards"):

@@ -133,6 +133,7 @@ def test_a_forecast_store_keeps_its_sources_description(channel, trained, tmp_pa
 
 def test_simulated_vorticity_is_forecast_without_its_tangent(simulate, tmp_path):
     store = simulate("ns2d", n=16, frames=80, per_run=8, spinup=1, interval=0.1)
+    assert store.dt == 0.1 and store.split("val") == [range(56, 64), range(64, 68)] and len(store.trajectories) == 10
     run("train", "refiner/default", "--store", store.path, "--out", tmp_path / "run", *TINY, *SHORT, "train.steps=2")
     values = run_json("evaluate", tmp_path / "run")["rows"][0]["values"]
     assert values["vrmse"] == values["vrmse.snapshot"] and "band.low" in values

@@ -114,21 +114,18 @@ def test_a_lasting_pattern_along_a_periodic_axis_is_not_shifted(tmp_path):
     assert orientations_of(stored(tmp_path / "s", fields, "uvT", **runs))[1] == [False, True]
 
 
-def test_vorticity_is_reflected_only_if_the_store_says_that_it_changes_sign(simulate, tmp_path):
-    store = simulate("ns2d", n=32, frames=60, per_run=5, spinup=5, interval=0.05)
-    assert store.split("val") == [range(42, 45), range(45, 50), range(50, 51)]
-    as_scalar = stored(
-        tmp_path / "s",
-        store.read()[:, :1],
-        "q",
-        trajectories=store.meta.trajectories,
-        splits={"train": store.trajectories},
-    )
+def test_vorticity_is_reflected_only_if_the_store_says_that_it_changes_sign(tmp_path):
+    box = SpectralGrid((24, 24), [1, 1])
 
-    def reflections(data):
-        return [turn for turn in orientations_of(data)[0] if (sum(turn.flips) + turn.order[0]) % 2]
+    def self_advection(vorticity):
+        stream = box.inverse(box.forward(torch.from_numpy(vorticity)) * box.inverse_k2).numpy()
+        return slope(stream, -1) * slope(vorticity, -2) - slope(stream, -2) * slope(vorticity, -1)
 
-    assert reflections(store) and not reflections(as_scalar)
+    fields, runs = plane_series(self_advection, channels=1)
+    axial = {"q": Channel(name="q", role="axial", axis="z")}
+    assert len(orientations_of(stored(tmp_path / "axial", fields, "q", described=axial, **runs))[0]) == 8
+    rotations = orientations_of(stored(tmp_path / "scalar", fields, "q", **runs))[0]
+    assert len(rotations) == 4 and not any((sum(turn.flips) + turn.order[0]) % 2 for turn in rotations)
 
 
 def test_noise_shows_no_symmetry(tmp_path):
