@@ -12,32 +12,16 @@ from hpc.engine.evaluator import Evaluator, Row
 from hpc.engine.metadata import DataDescription
 from hpc.engine.method import Method
 from jobs.api import Submission, convert, evaluate, submit, train
-from jobs.specs import (
-    CollectJob,
-    ConvertJob,
-    DoctorJob,
-    EvaluateJob,
-    ExportJob,
-    ExportStoreJob,
-    FetchJob,
-    ForecastJob,
-    ImportJob,
-    InfoJob,
-    Job,
-    PlotJob,
-    ReportJob,
-    SampleJob,
-    ScoreJob,
-    SimulateJob,
-    SplitJob,
-    TrainJob,
-    VerifyJob,
-    load_job,
-)
+from jobs.specs import load_job
+from jobs.specs.base import Job
+from jobs.specs.data import ConvertJob, ExportStoreJob, FetchJob, InfoJob, PlotJob, SimulateJob, SplitJob, VerifyJob
+from jobs.specs.doctor import DoctorJob
+from jobs.specs.inference import EvaluateJob, ForecastJob, SampleJob, ScoreJob
+from jobs.specs.reports import CollectJob, ReportJob
+from jobs.specs.runs import ExportJob, ImportJob, TrainJob
 
 if _TYPE_CHECKING:
     from datastore.loading.windows import WindowDataset
-
     from hpc.engine.model import Model
     from hpc.engine.task import Batch, FirstStart, Task
 

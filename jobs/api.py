@@ -15,10 +15,11 @@ from jobs import planning
 from jobs.cluster import control, states
 from jobs.cluster.folder import JobFolder
 from jobs.launch import environment
-from jobs.specs import CollectJob, ConvertJob, EvaluateJob, Job, TrainJob
-from jobs.specs.data import ConvertArrayJob
-from jobs.specs.inference import Scores, Unfinished
-from jobs.specs.reports import Collected
+from jobs.specs.base import Job
+from jobs.specs.data import ConvertArrayJob, ConvertJob
+from jobs.specs.inference import EvaluateJob, Scores, Unfinished
+from jobs.specs.reports import Collected, CollectJob
+from jobs.specs.runs import TrainJob
 
 PathLike = str | os.PathLike[str]
 _OTHER_RANKS_POLL_SECONDS = 0.5

@@ -3,9 +3,10 @@
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hpc.engine.evaluator import Row
+if TYPE_CHECKING:
+    from hpc.engine.evaluator import Row
 
 
 def emit(result: dict[str, Any], as_json: bool, text: str) -> None:
@@ -54,7 +55,7 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def score_rows(rows: Sequence[Row], detailed: bool = False) -> list[dict[str, Any]]:
+def score_rows(rows: Sequence["Row"], detailed: bool = False) -> list[dict[str, Any]]:
     """An evaluation's rows, flat. Scores with a dot in their name, such as rmse.u, are the detailed ones."""
     return [
         row.labels | {name: value for name, value in row.values.items() if ("." in name) == detailed} for row in rows

@@ -21,9 +21,9 @@ from jobs.cluster.folder import JobFolder
 from jobs.cluster.plan import Code, Plan, Stage, Task, task_names
 from jobs.cluster.profile import Profile, Resources, load_profile
 from jobs.launch.child import ROOT, import_path
-from jobs.specs import Job, TrainJob
-from jobs.specs.base import ParallelJob, Upstream
+from jobs.specs.base import Job, ParallelJob, Upstream
 from jobs.specs.inference import DivisibleJob
+from jobs.specs.runs import TrainJob
 
 MAX_TASKS = 100_000
 

@@ -1,17 +1,18 @@
 """Finds YAML files by path or shipped name, and resolves recipes with their overrides.
 
-OmegaConf is imported where it is used, so that commands which read no YAML start sooner.
+OmegaConf and the methods are imported where they are used, so that commands which read no recipe start sooner.
 """
 
 import difflib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from datastore import InputError
-from hpc.engine.config import Recipe
-from hpc.methods import METHODS, parse_recipe
+
+if TYPE_CHECKING:
+    from hpc.engine.config import Recipe
 
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"
 _MAX_BYTES = 1 << 20
@@ -22,6 +23,8 @@ Values = Mapping[str, Any]
 
 def shipped(*folders: str) -> list[str]:
     """The names of the files in these folders of configs/, or by default in the methods'."""
+    from hpc.methods import METHODS
+
     files = (file for folder in folders or METHODS for file in sorted((CONFIGS / folder).glob("*.yaml")))
     return [f"{file.parent.name}/{file.stem}" for file in files]
 
@@ -116,8 +119,10 @@ def _extended(settings: Values, folder: Path, chain: tuple[Path, ...] = ()) -> d
     return merge(_from_file(find(str(parent), beside=folder), chain), own) if parent else own
 
 
-def resolve(recipe: str | Values, overrides: Sequence[str] | Values = ()) -> Recipe:
+def resolve(recipe: str | Values, overrides: Sequence[str] | Values = ()) -> "Recipe":
     """The checked recipe of a shipped name, a file, or what a file would hold. Overrides are words, or nested."""
+    from hpc.methods import parse_recipe
+
     changes = overrides if isinstance(overrides, Mapping) else parse_overrides(overrides)
     return parse_recipe(values(recipe, changes), recipe if isinstance(recipe, str) else "the recipe")
 

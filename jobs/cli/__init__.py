@@ -1,4 +1,4 @@
-"""The command line. A command only builds its job, which imports what it needs when it runs."""
+"""The command line. A command builds its job, and imports it only then, so that --help and status start at once."""
 
 import typer
 

@@ -8,11 +8,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from datastore import InputError
-from jobs import planning, recipes
-from jobs.cli import pipeline
 from jobs.cli.options import Json
-from jobs.cluster import control, local, states
-from jobs.cluster.folder import JobFolder
 from jobs.output import emit, printable, table
 
 app = Typer()
@@ -28,6 +24,11 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run one method from raw data to a report, on this machine. An interrupted demo continues."""
+    from jobs import planning, recipes
+    from jobs.cli import pipeline
+    from jobs.cluster import control, local, states
+    from jobs.cluster.folder import JobFolder
+
     file = str(recipes.find(method, ["demo"], beside=Path(__file__)))
     folder = JobFolder(out or Path("eddyline-demo", method))
     if not folder.is_job():
@@ -64,6 +65,9 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Check a command or a pipeline, and queue it on Slurm or on this machine."""
+    from jobs import planning
+    from jobs.cli import pipeline
+
     given = {
         "nodes": nodes,
         "tasks_per_node": tasks_per_node,
@@ -86,10 +90,14 @@ def submit(
         emit({"plan": draft.plan.model_dump(mode="json"), "scripts": draft.scripts}, as_json, "\n".join(draft.scripts))
         return
     draft.write()
-    _queue(folder, wait, as_json)
+    _queue(folder.path, wait, as_json)
 
 
-def _queue(folder: JobFolder, wait: bool, as_json: bool) -> None:
+def _queue(path: Path, wait: bool, as_json: bool) -> None:
+    from jobs.cluster import control
+    from jobs.cluster.folder import JobFolder
+
+    folder = JobFolder(path)
     queued = control.retry(folder)
     text = f"Queued {len(queued)} task(s). Follow them with: eddyline status {printable(str(folder.path))}"
     emit({"dir": str(folder.path), "queued": queued}, as_json, text if queued else "Nothing needs to run.")
@@ -101,6 +109,9 @@ def _queue(folder: JobFolder, wait: bool, as_json: bool) -> None:
 @app.command()
 def status(path: Folder, wait: Wait = False, as_json: Json = False) -> None:
     """Show each task's state, with step, loss and ETA, or the first real error."""
+    from jobs.cluster import control, states
+    from jobs.cluster.folder import JobFolder
+
     folder = JobFolder(path)
     tasks = control.wait(folder) if wait else states.snapshot(folder)
     rows = [states.describe(task) for task in tasks]
@@ -121,6 +132,9 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Print the end of a task's log."""
+    from jobs.cluster import states
+    from jobs.cluster.folder import JobFolder
+
     folder = JobFolder(path)
     chosen = states.most_telling(states.snapshot(folder), task)
     log = states.scheduler(folder.plan).log(folder, chosen.task, chosen.failed_rank if rank is None else rank)
@@ -134,6 +148,9 @@ def logs(
 @app.command()
 def cancel(path: Folder, as_json: Json = False) -> None:
     """Stop every queued or running task. Training saves first."""
+    from jobs.cluster import control
+    from jobs.cluster.folder import JobFolder
+
     names = control.cancel(JobFolder(path))
     emit({"cancelled": names}, as_json, f"Cancelled {len(names)} task(s).")
 
@@ -141,4 +158,4 @@ def cancel(path: Folder, as_json: Json = False) -> None:
 @app.command()
 def retry(path: Folder, wait: Wait = False, as_json: Json = False) -> None:
     """Queue again what failed or is missing, and whatever waited on it."""
-    _queue(JobFolder(path), wait, as_json)
+    _queue(path, wait, as_json)

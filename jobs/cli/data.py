@@ -5,8 +5,6 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from datastore.convert.selection import Options
-from jobs import specs
 from jobs.cli.calls import Call
 from jobs.cli.options import Json, Overrides, Overwrite, StorePath, settings
 from jobs.output import emit
@@ -60,6 +58,9 @@ def convert(
     as_json: Json = False,
 ) -> Call:
     """Convert files into a store. Run it again to continue or repair one. Also runs under mpiexec or srun."""
+    from datastore.convert.selection import Options
+    from jobs.specs.data import ConvertJob
+
     given = {
         "var": var,
         "dims": dims,
@@ -78,7 +79,7 @@ def convert(
         "decimal": decimal,
     }
     options = Options.parse({name: value for name, value in given.items() if value is not None}, "options")
-    job = specs.ConvertJob(
+    job = ConvertJob(
         sources=sources, store=store, options=options, shard_mb=shard_mb, compress=compress, overwrite=overwrite
     )
     return Call(job, as_json)
@@ -93,19 +94,25 @@ def simulate(
     as_json: Json = False,
 ) -> Call:
     """Simulate a flow into a store."""
-    return Call(specs.SimulateJob(flow=flow, store=store, overrides=settings(overrides), overwrite=overwrite), as_json)
+    from jobs.specs.data import SimulateJob
+
+    return Call(SimulateJob(flow=flow, store=store, overrides=settings(overrides), overwrite=overwrite), as_json)
 
 
 @app.command()
 def info(store: StorePath, as_json: Json = False) -> Call:
     """Describe a store."""
-    return Call(specs.InfoJob(store=store), as_json)
+    from jobs.specs.data import InfoJob
+
+    return Call(InfoJob(store=store), as_json)
 
 
 @app.command()
 def verify(store: StorePath, as_json: Json = False) -> Call:
     """Check every shard against its checksum."""
-    return Call(specs.VerifyJob(store=store), as_json)
+    from jobs.specs.data import VerifyJob
+
+    return Call(VerifyJob(store=store), as_json)
 
 
 @app.command()
@@ -120,7 +127,9 @@ def split(
     as_json: Json = False,
 ) -> Call:
     """Set the splits, and with them the training statistics. Nothing is converted again."""
-    return Call(specs.SplitJob(store=store, fractions=fractions, val=val or [], test=test or [], file=file), as_json)
+    from jobs.specs.data import SplitJob
+
+    return Call(SplitJob(store=store, fractions=fractions, val=val or [], test=test or [], file=file), as_json)
 
 
 @app.command()
@@ -134,7 +143,9 @@ def export(
     as_json: Json = False,
 ) -> Call:
     """Write a store as FlowRefiner's .npy files, as NetCDF for xarray, or as VTK for ParaView."""
-    return Call(specs.ExportStoreJob(store=store, out=out, format=format_, layout=layout), as_json)
+    from jobs.specs.data import ExportStoreJob
+
+    return Call(ExportStoreJob(store=store, out=out, format=format_, layout=layout), as_json)
 
 
 @app.command()
@@ -145,7 +156,9 @@ def plot(
     as_json: Json = False,
 ) -> Call:
     """Draw slices and spectra, an image grid or a scatter, as fits the store."""
-    return Call(specs.PlotJob(store=store, out=out, frame=frame), as_json)
+    from jobs.specs.data import PlotJob
+
+    return Call(PlotJob(store=store, out=out, frame=frame), as_json)
 
 
 @app.command()
@@ -156,4 +169,6 @@ def fetch(
     as_json: Json = False,
 ) -> Call:
     """Download public files into a folder."""
-    return Call(specs.FetchJob(name=name, folder=folder, mirror=mirror), as_json)
+    from jobs.specs.data import FetchJob
+
+    return Call(FetchJob(name=name, folder=folder, mirror=mirror), as_json)

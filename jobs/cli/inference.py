@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from jobs import specs
 from jobs.cli.calls import Call
 from jobs.cli.options import (
     AllowMismatch,
@@ -42,12 +41,14 @@ def evaluate(
     as_json: Json = False,
 ) -> Call:
     """Score a run beside its baselines. An interrupted evaluation continues."""
+    from jobs.specs.inference import EvaluateJob
+
     changes = settings(overrides)
     if rounds:
         changes["rounds"] = rounds
     if trajectories:
         changes["trajectories"], split = trajectories, split or "all"
-    job = specs.EvaluateJob(
+    job = EvaluateJob(
         weights=run,
         overrides=changes,
         store=store,
@@ -64,7 +65,9 @@ def evaluate(
 @app.command()
 def score(predictions: Path, targets: Path, overrides: Overrides = None, as_json: Json = False) -> Call:
     """Give RealPDE's official scores of any forecast: .npz files of (window, time, y, x, channel)."""
-    return Call(specs.ScoreJob(predictions=predictions, targets=targets, overrides=settings(overrides)), as_json)
+    from jobs.specs.inference import ScoreJob
+
+    return Call(ScoreJob(predictions=predictions, targets=targets, overrides=settings(overrides)), as_json)
 
 
 @app.command()
@@ -80,7 +83,9 @@ def sample(
     as_json: Json = False,
 ) -> Call:
     """Draw samples; the same ones on any number of ranks. Interrupted sampling continues."""
-    job = specs.SampleJob(
+    from jobs.specs.inference import SampleJob
+
+    job = SampleJob(
         weights=run,
         out=out,
         overrides=settings(overrides),
@@ -108,7 +113,9 @@ def forecast(
     as_json: Json = False,
 ) -> Call:
     """Forecast any number of frames into a new store."""
-    job = specs.ForecastJob(
+    from jobs.specs.inference import ForecastJob
+
+    job = ForecastJob(
         weights=run,
         steps=steps,
         out=out,

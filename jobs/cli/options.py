@@ -5,8 +5,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jobs.recipes import parse_overrides
-
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what Eddyline wrote there before.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", show_default=False)]
@@ -21,4 +19,6 @@ Part = Annotated[str | None, Option(metavar="I/N", help="Do only part I (from 0)
 
 def settings(overrides: list[str] | None) -> dict[str, Any]:
     """The KEY=VALUE arguments as nested settings."""
+    from jobs.recipes import parse_overrides
+
     return parse_overrides(overrides or [])

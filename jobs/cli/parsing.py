@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from datastore import InputError
 from jobs.cli import data, inference, runs
-from jobs.specs import JOBS, Job
+from jobs.specs import JOBS
+
+if TYPE_CHECKING:
+    from jobs.specs.base import Job
 
 #: The commands that each make a job.
 app = typer.Typer()
@@ -22,7 +25,7 @@ def _commands() -> Any:
     return typer.main.get_command(app)
 
 
-def parse(words: Sequence[str]) -> Job[Any]:
+def parse(words: Sequence[str]) -> "Job[Any]":
     """The job of `eddyline WORDS`. The word `eddyline` may be among them."""
     rest = list(words[1:] if words[0] == "eddyline" else words)
     command, path = _commands(), list[str]()

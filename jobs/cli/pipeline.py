@@ -15,7 +15,8 @@ from datastore.common.settings import Settings
 from jobs import recipes
 from jobs.cli.parsing import parse
 from jobs.planning import MAX_TASKS, Point, StageRequest, in_stage
-from jobs.specs import JOBS, Job
+from jobs.specs import JOBS
+from jobs.specs.base import Job
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.]*)\}")
 #: A sweep names these files `a,key=value.png`; any other output is a folder that gets `key=value` inside it.

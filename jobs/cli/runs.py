@@ -6,20 +6,20 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from datastore import InputError
-from jobs import recipes, specs
 from jobs.cli.calls import Call
 from jobs.cli.options import AllowMismatch, Json, Nproc, Overrides, Overwrite, RunReference, TimeLimit, settings
 from jobs.output import emit, table
-from jobs.specs.base import ParallelJob
 
 app = Typer()
 
 
-@app.command("recipes")
-def recipes_(
+@app.command()
+def recipes(
     name: Annotated[str | None, Argument(metavar="[NAME]")] = None, overrides: Overrides = None, as_json: Json = False
 ) -> None:
     """List the shipped recipes and pipelines, or print one recipe fully resolved."""
+    from jobs import recipes
+
     if name and name in recipes.shipped("pipelines", "clusters"):
         path = recipes.CONFIGS / f"{name}.yaml"
         emit(recipes.read_yaml(path), as_json, path.read_text("utf-8").rstrip())
@@ -50,7 +50,9 @@ def train(
     as_json: Json = False,
 ) -> Call:
     """Train a recipe. Also runs under torchrun, deepspeed, mpiexec and srun."""
-    job = specs.TrainJob(
+    from jobs.specs.runs import TrainJob
+
+    job = TrainJob(
         recipe=recipe,
         store=store,
         out=out,
@@ -75,7 +77,9 @@ def import_(
     as_json: Json = False,
 ) -> Call:
     """Make a run from a checkpoint of the papers' own code."""
-    return Call(specs.ImportJob(checkpoint=checkpoint, out=out, stats=stats, store=store), as_json)
+    from jobs.specs.runs import ImportJob
+
+    return Call(ImportJob(checkpoint=checkpoint, out=out, stats=stats, store=store), as_json)
 
 
 @app.command()
@@ -86,7 +90,9 @@ def export(
     as_json: Json = False,
 ) -> Call:
     """Write a forecaster and its adapter as a folder that needs nothing of Eddyline."""
-    return Call(specs.ExportJob(weights=run, submission=submission, overrides=settings(overrides)), as_json)
+    from jobs.specs.runs import ExportJob
+
+    return Call(ExportJob(weights=run, submission=submission, overrides=settings(overrides)), as_json)
 
 
 @app.command()
@@ -96,7 +102,9 @@ def report(
     as_json: Json = False,
 ) -> Call:
     """Write one self-contained HTML page about runs or job folders."""
-    return Call(specs.ReportJob(folders=folders, out=out), as_json)
+    from jobs.specs.reports import ReportJob
+
+    return Call(ReportJob(folders=folders, out=out), as_json)
 
 
 @app.command()
@@ -105,7 +113,9 @@ def collect(
     as_json: Json = False,
 ) -> Call:
     """Gather all evaluations into one table, and write it as summary.csv, .json and .html."""
-    return Call(specs.CollectJob(folder=folder), as_json)
+    from jobs.specs.reports import CollectJob
+
+    return Call(CollectJob(folder=folder), as_json)
 
 
 @app.command()
@@ -115,7 +125,9 @@ def doctor(
     as_json: Json = False,
 ) -> Call:
     """Say what this node will use and what is wrong. On several ranks, also time an all-reduce."""
-    return Call(specs.DoctorJob(folder=folder, nproc=nproc), as_json)
+    from jobs.specs.doctor import DoctorJob
+
+    return Call(DoctorJob(folder=folder, nproc=nproc), as_json)
 
 
 @app.command()
@@ -125,7 +137,10 @@ def run(
     as_json: Json = False,
 ) -> Call:
     """Run a job that was saved from Python."""
-    job = specs.load_job(file)
+    from jobs.specs import load_job
+    from jobs.specs.base import ParallelJob
+
+    job = load_job(file)
     if nproc and not isinstance(job, ParallelJob):
         raise InputError(f"`{job.command}` has no --nproc")
     return Call(job.changed(nproc=nproc) if nproc else job, as_json)

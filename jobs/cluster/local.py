@@ -159,6 +159,8 @@ def drive(folder: JobFolder, foreground: bool = False) -> None:
             for child in list(driver.running):
                 if outcome := child.poll():
                     task = driver.running.pop(child).task
+                    if received and not folder.record(task, 0).exists():
+                        outcome.secondary = True  # our own signal ended it
                     outcome.write(folder.record(task, 0))
                     if outcome.state == "done":
                         unfinished[task.stage] -= 1

@@ -20,6 +20,10 @@ def _fields(line: str) -> dict[str, str]:
     return dict(re.findall(r"(\w+)=(\S*)", line))
 
 
+def _limit(fields: dict[str, str], name: str) -> float:
+    return int(fields[name]) if fields.get(name, "").isdecimal() else math.inf
+
+
 @dataclass(frozen=True)
 class Partition:
     """A partition's limits, and whether the site has chosen what comes with each GPU."""
@@ -28,6 +32,10 @@ class Partition:
     default: bool
     max_minutes: float
     max_nodes: float
+    #: For one job on one node. Memory is in MiB.
+    max_cores: float
+    max_memory: float
+    max_memory_per_core: float
     gives_cores_per_gpu: bool
     gives_memory_per_gpu: bool
 
@@ -39,7 +47,10 @@ class Partition:
             name=fields["PartitionName"],
             default=fields["Default"] == "YES",
             max_minutes=math.inf if fields["MaxTime"] == "UNLIMITED" else minutes(fields["MaxTime"]),
-            max_nodes=math.inf if fields["MaxNodes"] == "UNLIMITED" else int(fields["MaxNodes"]),
+            max_nodes=_limit(fields, "MaxNodes"),
+            max_cores=_limit(fields, "MaxCPUsPerNode"),
+            max_memory=_limit(fields, "MaxMemPerNode"),
+            max_memory_per_core=_limit(fields, "MaxMemPerCPU"),
             gives_cores_per_gpu="DefCpuPerGPU" in line,
             gives_memory_per_gpu="DefMemPerGPU" in line,
         )
@@ -120,16 +131,29 @@ def _with_shares(profile: Profile, partitions: list[Partition], nodes: list[Node
     if profile.gpus:
         cores_chosen |= all(found.gives_cores_per_gpu for found in partitions)
         memory_chosen |= all(found.gives_memory_per_gpu for found in partitions)
-        shares = [profile.gpus / sum(node.gpus.values()) for node in nodes]
-        cores = min(int(node.cores * share) for node, share in zip(nodes, shares, strict=True)) // profile.tasks
-    else:
-        cores = profile.cpus_per_task or min(DEFAULT_CORES, *(node.cores // profile.tasks for node in nodes))
-        shares = [min(1, cores * profile.tasks / node.cores) for node in nodes]
-    memory = min(int(node.memory * share) for node, share in zip(nodes, shares, strict=True))
     defaults: dict[str, int | str] = {}
-    if not (profile.cpus_per_task or cores_chosen):
-        defaults["cpus_per_task"] = max(1, cores)
+    cores = profile.cpus_per_task or _cores_per_task(profile, partitions, nodes)
+    if not cores_chosen:
+        defaults["cpus_per_task"] = cores
+    memory = _memory(profile, cores * profile.tasks, partitions, nodes)
     # A site that does not count memory leaves each node at 1 MiB.
     if not (profile.memory or memory_chosen) and memory > 1:
         defaults["memory"] = f"{memory}M"
     return profile.changed(defaults)
+
+
+def _cores_per_task(profile: Profile, partitions: list[Partition], nodes: list[Node]) -> int:
+    if profile.gpus:
+        offers = [node.cores * profile.gpus / sum(node.gpus.values()) for node in nodes]
+    else:
+        offers = [DEFAULT_CORES * profile.tasks, *(node.cores for node in nodes)]
+    return max(1, int(min(*offers, *(found.max_cores for found in partitions))) // profile.tasks)
+
+
+def _memory(profile: Profile, cores: int, partitions: list[Partition], nodes: list[Node]) -> int:
+    """MiB on each node, for a job that has `cores` there."""
+    if profile.gpus:
+        offers = [node.memory * profile.gpus / sum(node.gpus.values()) for node in nodes]
+    else:
+        offers = [node.memory * min(1, cores / node.cores) for node in nodes]
+    return int(min(*offers, *(min(found.max_memory, found.max_memory_per_core * cores) for found in partitions)))

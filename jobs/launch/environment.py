@@ -12,7 +12,6 @@ import psutil
 from datastore import InputError
 from datastore.common.communicator import Communicator, SingleProcess
 from hpc.engine.placement import Placement, cores
-from hpc.engine.request import require
 from jobs.launch import limits
 from jobs.launch.limits import count
 
@@ -137,6 +136,8 @@ def mpi_world() -> Communicator:
     size = launcher().size
     if size == 1:
         return SingleProcess()
+    from hpc.engine.request import require
+
     require("mpi4py", "mpi", f"running as {size} MPI tasks")
     try:
         from mpi4py import MPI

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from datastore.common.atomic_io import read_json, write_text
 from datastore.common.errors import Failure, InputError, Stopped
@@ -30,6 +30,8 @@ _LOST_PEER = re.compile(
 
 class Outcome(BaseModel):
     """The end of one process."""
+
+    model_config = ConfigDict(defer_build=True)
 
     state: Literal["done", "stopped", "failed"]
     #: The exit status: 0 done, 2 bad input or usage, 1 otherwise.

@@ -97,6 +97,11 @@ def forwarding(send: Callable[[int], None]) -> Iterator[list[int]]:
         yield received
 
 
+def allow_termination() -> None:
+    """For work that has no place to save: lets a child be ended, while a warning of the time limit stays held back."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, set(SIGNALS) - {signal.SIGUSR1, signal.SIGUSR2})
+
+
 def die_on_signals() -> None:
     """Lets the stop signals end this process again."""
     for number in SIGNALS:

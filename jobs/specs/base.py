@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
@@ -18,10 +18,12 @@ from datastore import InputError
 from datastore.common import ownership
 from datastore.common.errors import Stopped
 from datastore.common.settings import Settings, flatten
-from hpc.engine.config import Recipe
 from hpc.engine.stop import Stop
 from jobs import output, recipes
 from jobs.launch import environment, host, spawn, stopping
+
+if TYPE_CHECKING:
+    from hpc.engine.config import Recipe
 
 #: Text that YAML would read as something else is written in quotes.
 _BARE_TEXT = re.compile(r"(?!(?:true|false|yes|no|on|off|null)$)[a-z_/][\w./-]*(?::\w+)?", re.IGNORECASE | re.ASCII)
@@ -95,7 +97,7 @@ class Upstream:
     """What earlier stages will have made by the time a job runs."""
 
     #: Each resolved path, with its recipe if it is a run.
-    made: dict[Path, Recipe | None] = field(default_factory=dict)
+    made: "dict[Path, Recipe | None]" = field(default_factory=dict)
 
     def makes(self, *paths: Path) -> bool:
         """Whether any of these paths is still to come, or lies in a folder that is."""

@@ -9,7 +9,6 @@ from pydantic import Field, NonNegativeInt
 from datastore import InputError, Store
 from datastore.convert.selection import Options
 from datastore.format import splits
-from hpc.engine.request import require
 from hpc.engine.stop import Stop
 from jobs import output
 from jobs.launch import environment, limits
@@ -45,6 +44,7 @@ class ConvertJob(Job[StoreSummary]):
     def _check(self, ranks: int, upstream: Upstream) -> None:
         from datastore.convert.readers import Files
         from datastore.convert.writer import check_target
+        from hpc.engine.request import require
 
         if ranks > 1:
             require("mpi4py", "mpi", "converting on several tasks")

@@ -8,7 +8,6 @@ from datastore import Store
 from datastore.common.communicator import Communicator
 from datastore.common.progress import Progress
 from datastore.format.splits import starts
-from hpc.engine.config import Engine
 from hpc.engine.stop import Stop
 from jobs import output
 from jobs.launch import environment
@@ -140,6 +139,7 @@ def _team(stack: ExitStack) -> Communicator:
     launcher = environment.launcher()
     if launcher.kind != "torch" or launcher.size == 1:
         return environment.mpi_world()
+    from hpc.engine.config import Engine
     from hpc.engine.process_group import ProcessGroup
 
     return stack.enter_context(ProcessGroup(environment.rendezvous(), Engine(device="cpu")))

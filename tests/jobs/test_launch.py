@@ -86,10 +86,11 @@ def test_ranks_save_and_stop_when_a_signal_kills_torchrun(turbulence, tmp_path):
 PARTITIONS = """\
 PartitionName=gpu Default=YES MaxNodes=4 MaxTime=1-00:00:00 JobDefaults=(null)
 PartitionName=tuned Default=NO MaxNodes=UNLIMITED MaxTime=00:30:00 JobDefaults=DefCpuPerGPU=10,DefMemPerGPU=9000
+PartitionName=capped Default=NO MaxNodes=1 MaxTime=UNLIMITED MaxCPUsPerNode=6 MaxMemPerCPU=1000
 PartitionName=old Default=NO MaxNodes=UNLIMITED MaxTime=UNLIMITED JobDefaults=(null)"""
 NODES = """\
 NodeName=a CPUEfctv=62 CPUTot=64 AvailableFeatures=ib,big Gres=gpu:a100:4(S:0-1),nvme:1 RealMemory=512000 \
-MemSpecLimit=12000 Partitions=gpu,tuned
+MemSpecLimit=12000 Partitions=gpu,tuned,capped
 NodeName=v CPUTot=40 AvailableFeatures=ib Gres=gpu:v100:8 RealMemory=160000 Partitions=gpu
 NodeName=o CPUTot=2 Gres=(null) RealMemory=1 Partitions=old"""
 
@@ -103,6 +104,7 @@ NodeName=o CPUTot=2 Gres=(null) RealMemory=1 Partitions=old"""
         ({"gpus_per_node": 1, "sbatch": {"mem_per_gpu": "9G"}, "cpus_per_task": 3}, 3, None, "240"),
         ({"gpus_per_node": 1, "partition": "tuned"}, None, None, "30"),
         ({"partition": "old"}, 2, None, "240"),
+        ({"gpus_per_node": 2, "partition": "capped"}, 3, "6000M", "240"),
         ({"memory": "site", "time": "1-0"}, 4, "site", "1-0"),
     ],
 )
