@@ -184,17 +184,15 @@ class Job(Settings, Generic[ResultT]):
             with stopping.armed(time_limit) if self.resumable else nullcontext(Stop()) as stop:
                 return self._work(stop)
         except Stopped as stopped:
-            following = self._continuation(stopped)
-            advice = "Run the same command again to continue." if following == self else f"Continue with: {following}"
-            raise Stopped(f"{stopped}. {advice}", stopped.progress) from None
+            raise Stopped(f"{stopped}. {self._advice(stopped)}", stopped.progress) from None
 
     @abstractmethod
     def _work(self, stop: Stop) -> ResultT:
         """This process's part of the work."""
 
-    def _continuation(self, stopped: Stopped) -> Self:
-        """The job that carries on from where this one stopped."""
-        return self
+    def _advice(self, stopped: Stopped) -> str:
+        """How to carry on from where it stopped."""
+        return "Run the same command again to continue."
 
     def speaks(self, result: ResultT) -> bool:
         """Whether this process is the one of its launcher's ranks that prints the result."""

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt
 
 from datastore import InputError, Store
+from datastore.common.errors import Stopped
 from datastore.convert.selection import Options
 from datastore.format import splits
 from hpc.engine.stop import Stop
 from jobs import output
 from jobs.launch import environment, limits
 from jobs.specs.base import Job, Overrides, Place, Result, ResultT, Upstream, require_one_process
-from jobs.specs.stores import StoreSummary, write_store
+from jobs.specs.stores import COMPUTED_AGAIN, StoreSummary, write_store
 
 if TYPE_CHECKING:
     from datastore.convert.writer import Origin
@@ -111,6 +112,9 @@ class SimulateJob(Job[StoreSummary]):
         if limits.gpus_allocated() and settings.get("device", "auto") == "auto":
             settings["device"] = "cuda"  # so that a GPU without a driver is refused, and not left idle
         return write_store(simulation(self.flow, settings), self.store, stop, overwrite=self.overwrite)
+
+    def _advice(self, stopped: Stopped) -> str:
+        return COMPUTED_AGAIN
 
 
 class _StoreJob(Job[ResultT]):

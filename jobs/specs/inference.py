@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field, NonNegativeInt
 
 from datastore import InputError
+from datastore.common.errors import Stopped
 from datastore.common.progress import Progress
 from hpc.engine.config import Recipe
 from hpc.engine.run import parse_reference
@@ -29,7 +30,7 @@ from jobs.specs.base import (
     Upstream,
     require_one_process,
 )
-from jobs.specs.stores import StoreSummary, write_store
+from jobs.specs.stores import COMPUTED_AGAIN, StoreSummary, write_store
 
 if TYPE_CHECKING:
     from datastore.convert.writer import Origin
@@ -249,6 +250,9 @@ class ForecastJob(_WeightsJob[StoreSummary]):
     def _work(self, stop: Stop) -> StoreSummary:
         require_one_process(self.command)
         return write_store(self._origin(), self.out, stop, overwrite=self.overwrite)
+
+    def _advice(self, stopped: Stopped) -> str:
+        return COMPUTED_AGAIN
 
 
 class FileScores(Result):

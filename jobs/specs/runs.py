@@ -1,7 +1,7 @@
 """The jobs that make runs, and that hand them on."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -102,9 +102,11 @@ class TrainJob(ParallelJob[Training]):
     def _combine(self, results: list[dict[str, Any]]) -> Training:
         return Training.model_validate(results[0])
 
-    def _continuation(self, stopped: Stopped) -> Self:
+    def _advice(self, stopped: Stopped) -> str:
         # Before the first step the old run may still be there, and there is nothing new to lose.
-        return self.changed(overwrite=False) if stopped.progress else self
+        if self.overwrite and stopped.progress:
+            return f"--overwrite would discard that. Continue with: {self.changed(overwrite=False)}"
+        return super()._advice(stopped)
 
 
 class Imported(Result):

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from datastore.convert.writer import Origin
 
 _LISTED_TRAJECTORIES = 100
+#: The advice after a stopped simulation or forecast.
+COMPUTED_AGAIN = "Each frame follows from the last, so the same command will compute them all again."
 
 
 class StoreSummary(Result):

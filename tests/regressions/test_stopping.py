@@ -48,3 +48,16 @@ def test_the_advice_after_a_stopped_overwrite_of_samples_keeps_the_finished_bloc
     run(*advice, "--part", "0/1000")
     assert {file: file.stat().st_mtime_ns for file in kept} == kept
     assert run_json(*advice)["samples"] == run_json("data", "info", tmp_path / "samples")["frames"] == 200_000
+
+
+def test_the_advice_after_a_stopped_overwrite_of_a_store_keeps_the_finished_shards(cubes, tmp_path):
+    run("data", "export", cubes, tmp_path / "cubes")
+    convert = ("data", "convert", tmp_path / "cubes", tmp_path / "out" / "store", "--shard-mb", 0.008)
+    run(*convert, "--frames", "0:2")
+    before = len(list((tmp_path / "out").rglob("c.*")))
+
+    def under_way():
+        return sum(name.startswith("c.") for _, _, names in os.walk(tmp_path / "out") for name in names) > before + 3
+
+    finished = run_json(*stopped([*convert, "--overwrite"], under_way))
+    assert finished["frames"] == 100 and 0 < finished["shards_written"] < finished["shards"]
