@@ -10,7 +10,7 @@ import torch
 
 import hpc
 from datastore.common.errors import Stopped
-from datastore.format.metadata import Axis, Channel, channel_by_name
+from datastore.format.metadata import Axis, Channel, Trajectory, channel_by_name
 from datastore.physics.navier_stokes import NavierStokes
 from datastore.physics.spectral import SpectralGrid
 from hpc.forecasting import fitting, prior
@@ -70,8 +70,8 @@ def plane_series(rate, frames=40, channels=3, size=24):
     series = [starts]
     for _ in range(3):
         series.append(series[-1] + 0.1 * rate(series[-1] + 0.05 * rate(series[-1])))
-    trajectories = [{"frames": [first, first + 4]} for first in range(0, frames, 4)]
-    splits = {"train": [range(*entry["frames"]) for entry in trajectories]}
+    trajectories = [Trajectory(start=first, stop=first + 4) for first in range(0, frames, 4)]
+    splits = {"train": [entry.frames for entry in trajectories]}
     return np.stack(series, 1).reshape(frames, channels, size, size), {"trajectories": trajectories, "splits": splits}
 
 
