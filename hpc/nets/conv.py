@@ -123,7 +123,7 @@ class Conv(nn.Module):
         return self._convolve(_wrapped(x, self.wrap), padding)
 
     def _convolve(self, x: Tensor, padding: list[int]) -> Tensor:
-        weight = self.weight
+        weight: Tensor = self.weight
         if weight.is_contiguous():
             # With a kernel of one point, or one input channel, both layouts are the same memory under other strides.
             # The gradient returns through this view with the weight's own, and DDP warns of any others.

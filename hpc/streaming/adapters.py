@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .intervals import ErrorModel, StatedCoverage
 from .predictor import Predictor
-from .windows import TINY, filled, smooth, time_mean, time_variance
+from .windows import TINY, smooth, time_mean, time_variance
 
 #: The half-width that the official scorer gives a forecast without bounds, as a share of |forecast|.
 DEFAULT_HALF_WIDTH = 0.05
@@ -116,8 +116,8 @@ class E033(Adapter):
 
     def learn(self, prediction: Prediction, target: Tensor) -> None:
         new = torch.stack([time_mean(target - prediction.forecast), time_variance(target)])
-        old = new if self.averages is None else filled(self.averages, new)
-        self.averages = torch.lerp(filled(new, old), old, self.DECAY)
+        old = new if self.averages is None else torch.where(self.averages.isnan(), new, self.averages)
+        self.averages = torch.lerp(torch.where(new.isnan(), old, new), old, self.DECAY)
 
     def correct(self, prediction: Prediction) -> tuple[Tensor, Tensor]:
         forecast = prediction.forecast

@@ -6,7 +6,7 @@ from torch import Tensor
 from .adapters import Adaptation, Adapter, Prediction, rescaled
 from .intervals import DECAY, BestScore, ErrorModel
 from .predictor import RECENT_FRAMES, Predictor
-from .windows import TINY, CellStatistics, filled, measured, smooth, time_variance
+from .windows import TINY, CellStatistics, filled, known, measured, smooth, time_variance
 
 
 class Blend:
@@ -87,7 +87,7 @@ class Calibrated(Adapter):
             energy, windows = _energy_sums(target)
             self._energy, self._windows = DECAY * self._energy + energy, DECAY * self._windows + windows
         if self.settings.blend:
-            self._of_forecast.learn(target, (~target.isnan()).to(target.dtype))
+            self._of_forecast.learn(target, known(target))
             # An outlier is missed wherever a narrow interval lies, so it has little say: these are Cauchy's weights.
             error, scale = (target - self.errors.centre).nan_to_num(0.0), self.errors.scale
             self._of_centre.learn(target, measured(target) / ((scale + scale.mean()).square() + (2 * error).square()))
@@ -96,4 +96,4 @@ class Calibrated(Adapter):
 def _energy_sums(window: Tensor) -> tuple[Tensor, Tensor]:
     """Each cell's variance over time and a count of 1, or zeros for a cell that is missing throughout."""
     variance = time_variance(window)
-    return variance.nan_to_num(0.0), (~variance.isnan()).to(variance.dtype)
+    return variance.nan_to_num(0.0), known(variance)

@@ -28,9 +28,8 @@ _WARM_UP = 3
 
 def is_valid(window: Tensor) -> bool:
     """False for a (time, row, column, 2) with an infinity, and for one whose known values are none or all the same."""
-    components = window.flatten(0, 2).T.contiguous()
-    low = components.nan_to_num(torch.inf, torch.inf, -torch.inf).amin(1)
-    high = components.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(1)
+    low = window.nan_to_num(torch.inf, torch.inf, -torch.inf).amin(0).amin(0).amin(0)  # quicker than all at once
+    high = window.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(0).amax(0).amax(0)
     return bool((high - low).isfinite().all() & (high > low).any())
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..nets.fno import FNO
 from ..nets.unet import UNet
-from .windows import CellStatistics, filled, measured, time_mean
+from .windows import CellStatistics, filled, magnitude, measured, time_mean
 
 #: RealPDE's masks come and go in patches that last; this many frames tell whether one is here now.
 RECENT_FRAMES = 4
@@ -54,13 +54,19 @@ class Units(NamedTuple):
 
     def working(self, window: Tensor) -> Tensor:
         """From physical units. A cell that lacks one component lacks both, and a moved origin makes zeros missing."""
-        size = window.abs().sum(-1, keepdim=True)
-        missing = ~(size > 0) if self.standardised else size.isnan()
-        return ((window - self.origin) / self.unit).masked_fill(missing, torch.nan)
+        size = magnitude(window).clamp(max=1)
+        one_or_nan = size / size if self.standardised else 0 * size + 1
+        origin, unit = self._along_a_row(window)
+        return (window - origin) / unit * one_or_nan
 
     def physical(self, window: Tensor) -> Tensor:
         """From working units."""
-        return torch.addcmul(self.origin, window, self.unit)
+        origin, unit = self._along_a_row(window)
+        return torch.addcmul(origin, window, unit)
+
+    def _along_a_row(self, window: Tensor) -> tuple[Tensor, Tensor]:
+        """The origin and the unit for each column. Broadcasting over an axis of two is slow on a CPU."""
+        return self.origin.repeat(window.shape[-2], 1), self.unit.repeat(window.shape[-2], 1)
 
 
 class Predictor(nn.Module):

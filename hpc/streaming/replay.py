@@ -18,15 +18,22 @@ if TYPE_CHECKING:
     from hpc.streaming.model import Forecaster
 
 
+def _mean_of_known(values: np.ndarray, axis: int | tuple[int, ...] = 0) -> np.ndarray:
+    """Leaves NaN out, and gives NaN where there is nothing else, without numpy's warning."""
+    known = np.isfinite(values)
+    with np.errstate(invalid="ignore"):
+        return np.where(known, values, 0).sum(axis) / known.sum(axis)
+
+
 def _cell_means(window: np.ndarray) -> np.ndarray:
-    """Each cell's mean over time, or the whole window's for a cell that is missing throughout."""
-    known = np.isfinite(window)
-    return np.where(known.any(0), scores.known_mean(window, known), scores.known_mean(window, known, (0, 1, 2)))
+    """Each cell's mean over time, or the mean of the other cells for one that is missing throughout."""
+    means = _mean_of_known(window)
+    return np.where(np.isnan(means), np.nan_to_num(_mean_of_known(means, (0, 1))), means)
 
 
 _BASELINES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "window mean": lambda window: np.broadcast_to(_cell_means(window), window.shape),
-    "repeated window": lambda window: np.where(np.isnan(window), _cell_means(window), window),
+    "repeated window": lambda window: np.where(np.isfinite(window), window, _cell_means(window)),
 }
 
 
@@ -110,8 +117,7 @@ class Replay(Evaluator):
             window, seconds = truth, 0.0
         found.bad_inputs = stream.bad_windows
         if maps:
-            known = ~np.isnan(maps)
-            mean = np.where(known.any(0), scores.known_mean(np.array(maps), known), np.nan)
+            mean = _mean_of_known(np.array(maps))
             found.maps = np.char.mod("%.4g", mean).astype(float).tolist()  # enough digits for a picture
         return found.model_dump()
 
@@ -141,6 +147,6 @@ class Replay(Evaluator):
 
 def _maps(forecast: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """One window's share of `Replayed.maps`, with NaN where the truth is missing throughout."""
-    known = ~np.isnan(truth).any(-1, keepdims=True)
-    maps = [[scores.energy(x, known), scores.known_mean(x, known)[..., 0]] for x in (truth, forecast)]
-    return np.where(known.any(0)[..., 0], maps, np.nan)
+    known = scores.known_in(truth)
+    statistics = (scores.mean_and_energy(np.where(known, x, 0), known) for x in (truth, forecast))
+    return np.where(known.any(0)[..., 0], [[energy, mean[..., 0]] for mean, energy in statistics], np.nan)

@@ -42,7 +42,8 @@ def score_files(predictions: Path, targets: Path, settings: Json) -> Json:
         raise InputError(f"{predictions} must hold prediction, and both bounds or neither, in the shape of {targets}")
     if np.isinf(truth).any():
         raise InputError(f"{targets} holds infinite values")
-    windows, notes = [], []
+    windows = []
+    notes: list[str] = []
     for index, target in enumerate(truth):
         if np.isnan(target).any(-1).all():
             raise InputError(f"window {index} of {targets} holds only NaN, so it cannot be scored")

@@ -41,26 +41,33 @@ class WindowSums(NamedTuple):
     fields: float = 0.0
 
 
-def known_mean(values: np.ndarray, known: np.ndarray, axis: int | tuple[int, ...] = 0) -> np.ndarray:
-    """The mean of the values where `known` is true, or 0 where none is."""
-    return values.sum(axis, where=known) / np.maximum(known.sum(axis), 1)
+def mean_and_energy(window: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's mean (u, v) and ½(var_t u + var_t v), over the frames in which it is `known`, or 0 if there is none.
+
+    `known` has the window's shape, and the window is zero elsewhere.
+    """
+    frames = np.maximum(known.sum(0, dtype=np.int16), 1)
+    mean = window.sum(0) / frames
+    swing = (window - mean) * known
+    variance = np.einsum("t...,t...->...", swing, swing) / frames
+    return mean, (variance[..., 0] + variance[..., 1]) / 2
 
 
-def energy(window: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """½(var_t u + var_t v) for each cell, over the frames in which it is `known`."""
-    return known_mean(np.square(window - known_mean(window, known)), known).sum(-1) / 2
+def known_in(truth: np.ndarray) -> np.ndarray:
+    """True for both components of each cell in which neither is NaN."""
+    known = ~np.isnan(truth)
+    return known if known.all() else known & known[..., ::-1]
 
 
 def _relative(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.sqrt(np.square(a - b).sum()) / (np.sqrt(np.square(b).sum()) or _ZERO_SIZE))
+    return float(np.linalg.norm(a - b) / (np.linalg.norm(b) or _ZERO_SIZE))
 
 
-def _probe_error(forecast: np.ndarray, truth: np.ndarray, known: np.ndarray, scoring: Scoring) -> float:
+def _probe_error(mean: np.ndarray, true_mean: np.ndarray, known: np.ndarray, scoring: Scoring) -> float:
     """The mean over the probe columns that are not masked. If all are, the whole mean field is the probe."""
-    rows, columns = scoring.probes(*truth.shape[1:3])
-    ours, theirs = known_mean(forecast, known), known_mean(truth, known)
-    errors = [_relative(ours[rows, c], theirs[rows, c]) for c in columns if known[:, rows, c].any()]
-    return float(np.mean(errors)) if errors else _relative(ours, theirs)
+    rows, columns = scoring.probes(*mean.shape[:2])
+    errors = [_relative(mean[rows, c], true_mean[rows, c]) for c in columns if known[:, rows, c].any()]
+    return float(np.mean(errors)) if errors else _relative(mean, true_mean)
 
 
 def _vrmse(forecast: np.ndarray, truth: np.ndarray, measured: np.ndarray) -> np.ndarray:
@@ -68,13 +75,15 @@ def _vrmse(forecast: np.ndarray, truth: np.ndarray, measured: np.ndarray) -> np.
 
     This is The Well's VRMSE, whose variance is the unbiased one, without the constant that it adds to that.
     """
-    # Space goes last, where sums over it are quick.
-    error, values = (np.moveaxis(x, -1, 1).reshape(len(truth), 2, -1) for x in (forecast - truth, truth))
-    cells = measured.reshape(len(truth), 1, -1)
-    count = cells.sum(-1)
-    spread = known_mean(np.square(values - known_mean(values, cells, -1)[..., None]), cells, -1)
-    variance = spread * count / np.maximum(count - 1, 1)
-    return np.sqrt(known_mean(np.square(error), cells, -1)[variance > 0] / variance[variance > 0])
+    cells, ratios = measured.reshape(len(truth), -1), []
+    count = np.maximum(np.count_nonzero(cells, axis=1), 1)
+    for component in range(2):
+        ours, theirs = (x[..., component].reshape(cells.shape) for x in (forecast, truth))
+        error, swing = (ours - theirs) * cells, (theirs - (theirs.sum(1) / count)[:, None]) * cells
+        mean_square = np.einsum("tc,tc->t", error, error) / count
+        variance = np.einsum("tc,tc->t", swing, swing) / np.maximum(count - 1, 1)
+        ratios.append(mean_square[variance > 0] / variance[variance > 0])
+    return np.sqrt(np.concatenate(ratios))
 
 
 def window_sums(
@@ -85,29 +94,31 @@ def window_sums(
     sigma: Sequence[float] = (OFFICIAL_SIGMA, OFFICIAL_SIGMA),
 ) -> WindowSums:
     """`bounds` is (lower, upper). `sigma` is the width constant for u and for v, unless `scoring` gives one."""
-    known = ~np.isnan(truth[..., :1] + truth[..., 1:])
-    forecast, truth = (np.where(known, x, 0).astype(np.float64) for x in (forecast, truth))
     if bounds is None:
-        half_width = _DEFAULT_HALF_WIDTH * abs(forecast)
-        lower, upper = forecast - half_width, forecast + half_width
-    else:
-        lower, upper = (np.where(known, bound, 0) for bound in bounds)
+        half_width = _DEFAULT_HALF_WIDTH * abs(forecast.astype(np.float64))
+        bounds = forecast - half_width, forecast + half_width
+    known, (lower, upper) = known_in(truth), bounds
+    if not known.all():
+        forecast, lower, upper, truth = (np.where(known, x, 0) for x in (forecast, lower, upper, truth))
     if not all(np.isfinite(x).all() for x in (forecast, lower, upper)) or (lower > upper).any():
         return WindowSums(invalid=1.0)
-    e1, e2 = _relative(forecast, truth), _relative(energy(forecast, known), energy(truth, known))
-    e3 = _probe_error(forecast, truth, known, scoring)
+    forecast, truth = forecast.astype(np.float64), truth.astype(np.float64)
+    (mean, energy), (true_mean, true_energy) = mean_and_energy(forecast, known), mean_and_energy(truth, known)
+    e1, e2 = _relative(forecast, truth), _relative(energy, true_energy)
+    e3 = _probe_error(mean, true_mean, known, scoring)
     accuracy = sum(share * 0.5 / (0.5 + error) for share, error in zip(_SHARES, (e1, e2, e3), strict=True))
     scored, width = truth != 0, np.subtract(upper, lower, dtype=np.float64)
     covered = scored & (lower <= truth) & (truth <= upper)
     vrmse = _vrmse(forecast, truth, scored[..., 0] | scored[..., 1])
+    sigmas = np.tile((scoring.sigma, scoring.sigma) if scoring.sigma else sigma, (truth.shape[2], 1))  # along a row
     return WindowSums(
         e1=e1,
         e2=e2,
         e3=e3,
-        elements=float(scored.sum()),
-        covered=float(covered.sum()),
+        elements=float(np.count_nonzero(scored)),
+        covered=float(np.count_nonzero(covered)),
         width=float(width[scored].sum()),
-        sps=float(accuracy * np.exp(-(width / (scoring.sigma or np.array(sigma)))[covered]).sum()),
+        sps=float(accuracy * np.exp(-(width / sigmas)[covered]).sum()),
         vrmse=float(vrmse.sum()),
         fields=float(len(vrmse)),
     )

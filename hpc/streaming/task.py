@@ -15,7 +15,7 @@ from hpc.engine.task import Batch, Cost, FirstStart, Resources, Task, Weights
 from hpc.streaming import losses
 from hpc.streaming.config import Config
 from hpc.streaming.data import Fitted, interval_sigma, is_realpde, velocity_channels
-from hpc.streaming.model import Forecaster
+from hpc.streaming.model import Forecaster, statistics_for
 from hpc.streaming.predictor import Units
 from hpc.streaming.symmetry import is_symmetric, mirrored
 from hpc.streaming.windows import cell_sums
@@ -26,8 +26,6 @@ _VALIDATION_WINDOWS, _SURVEYED_WINDOWS = 24, 32
 _SURVEYED_VALUES = 4_000_000
 #: About this many float32 copies of a window are alive in a step, besides the network's own values.
 _WINDOW_COPIES = 30
-#: Speeds within this factor of each other are taken to be in the same units.
-_SAME_UNITS = 3
 
 
 class StreamingTask(Task[Config, Forecaster]):
@@ -56,7 +54,7 @@ class StreamingTask(Task[Config, Forecaster]):
         velocity = {"channels": [store.channels[i] for i in chosen], "roles": ["vector", "vector"], "by_name": True}
         data = DataDescription.of(store).model_copy(update=velocity)
         model = Forecaster(recipe, data, Fitted(standardised=standardised, sigma=interval_sigma(store)))
-        model.fit_statistics(store)
+        model.statistics.copy_(statistics_for(store))
         model.fitted.symmetric = recipe.data.augment and is_symmetric(model.units().working(survey))
         if recipe.data.augment and not model.fitted.symmetric:
             self.notes.append("The training flow differs from its mirror image, so it is not mirrored.")
@@ -75,20 +73,13 @@ class StreamingTask(Task[Config, Forecaster]):
         return self.store.read(start, start + count)
 
     def inherit(self, model: Forecaster, parent: Weights) -> Weights:
-        """The parent's network on this data's statistics. One head becomes two equal ones, the same function.
-
-        Going from RealPDE's data to more of it, the parent's statistics stay, as the organisers' always do.
-        """
+        """The parent's network on this data's statistics. One head becomes two equal ones, the same function."""
         weights = dict(parent)
         if self.recipe.model.heads == 2:
             for name in ("weight", "bias"):
                 if f"net.heads.0.{name}" in parent:
                     weights.setdefault(f"net.heads.1.{name}", parent[f"net.heads.0.{name}"].clone())
-        if "statistics" in parent:
-            ratio = parent["statistics"].norm() / model.statistics.norm()
-            if not (is_realpde(self.store) and 1 / _SAME_UNITS < ratio < _SAME_UNITS):
-                weights["statistics"] = model.statistics.clone()
-        return weights
+        return weights | {"statistics": statistics_for(self.store, parent.get("statistics"))}
 
     def estimate(self, model: Forecaster, itemsize: int) -> Cost:
         network, grid = self.recipe.model, self.recipe.grid(self.store)

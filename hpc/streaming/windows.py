@@ -3,6 +3,8 @@
 A window is (..., time, row, column, 2). A cell is masked in one of two ways. NaN is a missing value, which counts
 nowhere. Exact zeros in both components are RealPDE's mask: no measurement either, but a value that the official scores
 ask a forecast to match. So a cell is *known* unless it is NaN, and *measured* unless it is NaN or zero.
+
+Masks here are made by arithmetic, since comparisons and boolean tensors are several times slower on a CPU.
 """
 
 from typing import NamedTuple
@@ -15,14 +17,25 @@ TIME = -4
 TINY = 1e-20
 
 
+def magnitude(window: Tensor) -> Tensor:
+    """|u| + |v|, with a last axis of one. It is NaN where either is."""
+    u, v = window.abs().split(1, -1)
+    return u + v
+
+
+def known(values: Tensor) -> Tensor:
+    """1 for each finite value, and 0 for NaN."""
+    return (0 * values + 1).nan_to_num(0.0)
+
+
 def measured(window: Tensor) -> Tensor:
     """1 where a cell holds a measurement, else 0, with a last axis of one."""
-    return (window.abs().sum(-1, keepdim=True) > 0).to(window.dtype)
+    return magnitude(window).nan_to_num(0.0).sign()
 
 
 def time_mean(window: Tensor) -> Tensor:
     """Over the known frames, with a time axis of one. It is NaN in a cell that has none."""
-    return window.nanmean(TIME, keepdim=True)
+    return window.nansum(TIME, keepdim=True) / known(window).sum(TIME, keepdim=True)
 
 
 def time_variance(window: Tensor) -> Tensor:
@@ -31,8 +44,8 @@ def time_variance(window: Tensor) -> Tensor:
 
 
 def filled(values: Tensor, fallback: Tensor) -> Tensor:
-    """`values`, with `fallback` in place of NaN."""
-    return torch.where(values.isnan(), fallback, values)
+    """`values`, with the finite `fallback` in place of NaN."""
+    return torch.addcmul(values.nan_to_num(0.0), 1 - known(values), fallback)
 
 
 def cell_sums(frames: Tensor) -> Tensor:
@@ -40,8 +53,8 @@ def cell_sums(frames: Tensor) -> Tensor:
 
     Those of several windows add up. `CellStatistics.of` reads them.
     """
-    known, values = ~frames[..., :1].isnan(), frames.nan_to_num(0.0)
-    terms = (known.to(frames.dtype), measured(frames), values, values.square())
+    values = frames.nan_to_num(0.0)
+    terms = (known(frames[..., :1]), measured(frames), values, values.square())
     return torch.cat([term.sum(TIME) for term in terms], -1)
 
 
@@ -62,13 +75,13 @@ class CellStatistics(NamedTuple):
     @classmethod
     def of(cls, sums: Tensor) -> "CellStatistics":
         """From `cell_sums`."""
-        known, seen, first, second = sums.split([1, 1, 2, 2], -1)
+        present, seen, first, second = sums.split([1, 1, 2, 2], -1)
 
         def mean_and_variance(count: Tensor) -> tuple[Tensor, Tensor]:
             mean = first / count
             return mean, (second / count - mean.square()).clamp_min(0)
 
-        frames = known.clamp_min(1)
+        frames = present.clamp_min(1)
         return cls(frames, seen / frames, *mean_and_variance(seen.clamp_min(1)), *mean_and_variance(frames))
 
 

@@ -59,7 +59,7 @@ class Sampler:
     def layout(self) -> Layout:
         """The description of a store of the samples."""
         data, settings, (channels, *space) = self._data, self._settings, state_shape(self._data)
-        layout = Layout("samples", data.kind, self._count, data.channels[:channels], tuple(space))  # type: ignore[arg-type]
+        layout = Layout("samples", data.kind, self._count, data.channels[:channels], tuple(space))
         layout.spacing = data.spacing
         layout.dtype = "uint8" if data.kind == "images" else "float32"
         layout.periods = [n if wraps else None for n, wraps in zip(space, data.periodic, strict=True)]
