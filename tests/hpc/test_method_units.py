@@ -93,7 +93,8 @@ def test_a_streaming_forecast_does_not_depend_on_units(tmp_path, seed, recipe, m
         np.testing.assert_allclose(other[:, 0], own[:, 0], atol=2e-3)
         assert np.abs(other - own).mean() < 2e-3  # a half-width may fall into the next bin of a histogram
     for score in ("vrmse", "coverage", *(("rel_l2", "tke", "mvpe", "sps") if physical else ())):
-        assert rows[1][score] == pytest.approx(rows[0][score], rel=2e-3, abs=1e-3), score
+        slack = {"coverage": 1e-3, "sps": 0.05}.get(score, 0)  # for a value or two at the very end of an interval
+        assert rows[1][score] == pytest.approx(rows[0][score], rel=2e-3, abs=slack), score
 
 
 @pytest.mark.parametrize(("seed", "recipe"), list(enumerate(recipes("vtvfm"))))
