@@ -77,7 +77,7 @@ def weights_within(limit: float) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "can't allocate memory" in str(error):
+        if "can't allocate memory" in str(error) or "size calculation overflowed" in str(error):
             raise InputError(refusal) from error
         raise
     finally:

@@ -7,6 +7,7 @@ trainer's, so both back ends do the same arithmetic.
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -74,6 +75,8 @@ class Zero:
             import deepspeed
 
             logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+            # Some of the collectives that it calls are deprecated, which a user can do nothing about.
+            warnings.filterwarnings("ignore", r".*(all_gather_into|reduce_scatter)_tensor", FutureWarning)
             # Training does not need this operator, whose build takes a minute and leaves a stale lock if it is killed.
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             self._engine = deepspeed.initialize(model=loss, optimizer=self._optimizer, config=config)[0]

@@ -19,7 +19,7 @@ from hpc.engine.metadata import read_metadata
 from hpc.engine.placement import Placement, gpu_index
 from hpc.engine.randomness import shuffled
 from hpc.engine.run import Run, read_lines
-from jobs.launch import slurm_port
+from jobs.launch.environment import slurm_port
 from tests.commands import refusal, run
 from tests.hpc.probe import SAMPLES
 from tests.support import EXACT, cli, cli_json, flip_bit, metrics, refused, tensors

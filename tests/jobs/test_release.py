@@ -49,7 +49,7 @@ def test_version_1_weights_of_every_kind_give_what_they_gave(name):
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """A new environment that has the wheel. It borrows the dependencies of this one, without the extras that it lacks."""
+    """A new environment with the wheel. It borrows the dependencies of this one, but for three extras."""
     folder = tmp_path_factory.mktemp("installed")
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
     venv.create(folder / "env", symlinks=True)
