@@ -137,6 +137,7 @@ def test_tables_as_people_save_them(tmp_path_factory, points, marks, bom, title,
         ("x,y\n1,\n3,4\n5,6\n", "line 2: '' in column y"),
         ("x,y\n1,2\n3,nan\n5,6\n", "line 3: 'nan'"),
         ("x,y\n1,2\n3,4,5\n6,7\n", "line 3: 3 cells"),
+        ("x,y,z\n1,2,0.5 mm\n3,4,0.7 mm\n", "'0.5 mm' in column z is neither"),
         ("x,y\n", "no column of numbers"),
     ],
 )
@@ -153,6 +154,12 @@ def test_doubtful_tables_are_refused(tmp_path, text, message):
         (",x,y\n0,1.5,2\n1,3,4\n", {}),
         ("x;y\n1,500;2\n3;4\n", {"decimal": ","}),
         ("x,y,name\n1.5,2,a\n3,4,b\n", {}),
+        ("x,y\nmm,m/s\n1.5,2\n3,4\n", {}),
+        ("x [mm]  y [mm]\n-------------\n1.5 2,\n3 4,\n# end\n", {}),
+        ("colour,x,y\n#ff0000,1.5,2\n#00ff00,3,4\n,,\nMean,2.25,3\n", {}),
+        ("kind,x,y\nmax,1.5,2\nmax,3,4\n", {}),
+        ("Source:,rig 2\n1.5,2\n3,4\n", {"channels": "x0,x1"}),
+        ("1.5,7,2\n3,8,4\n", {"names": "a,b,c", "channels": "a,c"}),
     ],
 )
 def test_other_tables(tmp_path, text, options):
@@ -164,7 +171,8 @@ def test_other_tables(tmp_path, text, options):
     ("late", "message"),
     [("", None), ("x,y\n", None), (" , \n", None), ("1,inf\n", "line 604: 'inf'"), ("1,2,3\n", "line 604: 3 cells")],
 )
-def test_a_long_table_is_checked_to_its_end(tmp_path, late, message):
+def test_a_long_table_is_checked_to_its_end(tmp_path, late, message, monkeypatch):
+    monkeypatch.setattr("datastore.convert.readers.tables._PART_BYTES", 2000)
     points = np.random.default_rng(0).standard_normal((900, 2), "f4")
     lines = [f"{x},{y}\n" for x, y in points]
     (tmp_path / "a.csv").write_text("".join(['"A title,\nin two lines"\n', "x,y\n", *lines[:600], late, *lines[600:]]))
@@ -174,3 +182,35 @@ def test_a_long_table_is_checked_to_its_end(tmp_path, late, message):
     else:
         store = convert(tmp_path / "a.csv", tmp_path / "s", channels=["y", "x"])
         np.testing.assert_array_equal(store.read(), points[:, ::-1])
+
+
+@pytest.mark.parametrize("text", ["x\ty\n1,093.5\t0.25\n2\t1,000\n", "x;y\n1.093,5;0,25\n2;1.000\n"])
+def test_a_number_with_both_marks_settles_which_is_which(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    assert convert(tmp_path / "a.csv", tmp_path / "s").read().tolist() == [[1093.5, 0.25], [2, 1000]]
+
+
+def test_a_folder_for_each_class(tmp_path):
+    for index in range(40):
+        (folder := tmp_path / "in" / ("calm", "rough")[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("L" if index % 3 else "RGB", (5, 3), f"rgb({index},{index},{index})").save(folder / f"{index}.png")
+    (tmp_path / "in" / "sizes.csv").write_text("w,h\n5,3\n")
+    store = convert(tmp_path / "in", tmp_path / "s")
+    np.testing.assert_array_equal(store.read(), np.broadcast_to(np.arange(40).reshape(-1, 1, 1, 1), (40, 3, 3, 5)))
+    assert store.meta.classes == ["calm", "rough"] and store.per_frame("label").tolist() == [0, 1] * 20
+    assert set(store.per_frame("label")[store.windows("test", 1)]) == {0, 1}
+    damaged = bytearray((folder / "3.png").read_bytes())
+    damaged[-24] ^= 1
+    (folder / "3.png").write_bytes(damaged)
+    with pytest.raises(InputError, match=r"3.png is not a readable picture"):
+        convert(tmp_path / "in", tmp_path / "t")
+    Image.new("RGB", (4, 3)).save(folder / "3.png")
+    with pytest.raises(InputError, match=r"3.png is 4×3 pixels"):
+        convert(tmp_path / "in", tmp_path / "t")
+
+
+def test_a_table_beside_its_figures_is_the_data(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n1,2\n3,4\n")
+    for name in ("scatter.png", "histogram.png"):
+        Image.new("RGB", (4, 3)).save(tmp_path / name)
+    assert convert(tmp_path, tmp_path / "s").kind == "points"

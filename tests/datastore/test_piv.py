@@ -16,7 +16,8 @@ def save(path, style, frame, rejected, number):
     y, x = np.mgrid[: frame.shape[1], : frame.shape[2]] * 0.625
     columns = np.stack([x, y, *frame, rejected[0]], -1).astype("f8")
     if style == "pivlab":
-        header = f"PIVlab by W.Th. & E.J.S.\nFRAME: {number}, filenames: A: é.tif\nx [m],y [m],u [m/s],v [m/s],vector type [-]"
+        header = f"PIVlab by W.Th. & E.J.S.\nFRAME: {number}, filenames: A: é.tif\n"
+        header += "x [m],y [m],u [m/s],v [m/s],vector type [-]"
         rows = [f"{x},{y},{u},{v},{2 if bad else 1}" for x, y, u, v, bad in columns.swapaxes(0, 1).reshape(-1, 5)]
     elif style == "davis":
         header = '#DaVis 8.1.6 2D-vector 32 9 7 "position" "m" "position" "m" "velocity" "m/s"'
@@ -98,3 +99,10 @@ def test_vectors_that_are_left_out_can_be_masked(tmp_path):
 def test_one_csv_file_is_a_point_set(tmp_path):
     save_vectors(tmp_path / "a.csv", PLANE[0])
     assert eddyline.convert(tmp_path / "a.csv", tmp_path / "s").shape == (63, 4)
+
+
+def test_thousands_that_read_as_fractions_make_no_grid(tmp_path):
+    rows = [f"{x}\t{y}\t0.5\t0.25\n" for y in (8, 16) for x in ("8", "608", "1.208", "1.808")]
+    (tmp_path / "a.txt").write_text("".join(["x\ty\tu\tv\n", *rows]))
+    with pytest.raises(InputError, match=r"x runs 8, 608, 1.208"):
+        eddyline.convert(tmp_path, tmp_path / "s")

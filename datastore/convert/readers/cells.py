@@ -57,6 +57,9 @@ class Cells:
         """The mark that the cells show to be the decimal one. If they leave a doubt, that is an error."""
         point, comma = (next(self._with(mark), None) for mark in ".,")
         if point and comma:
+            both = next((cell for _, cell in self._with(",") if "." in cell and NUMBER.fullmatch(cell)), None)
+            if both:  # in 1,093.4 and in 1.093,4 the last mark is the decimal one
+                return max(".,", key=both.rindex)
             raise InputError(
                 f"{self._path} mixes marks: {point[1]!r} on line {point[0]}, {comma[1]!r} on line {comma[0]}. "
                 "Pass --decimal . or ,"

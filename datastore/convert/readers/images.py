@@ -2,6 +2,8 @@
 
 import io
 import os
+import struct
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -26,6 +28,13 @@ _PNG = b"\x89PNG"
 #: Where a PNG's header has the bits per sample. Pillow keeps only the upper 8 of a colour picture's 16.
 _PNG_DEPTH = 24
 _TIFF_DEPTH_TAG = 258
+#: From a PNG's header: width, height and five bytes for the pixels' form; then the next chunk's length and kind.
+_BARE_PNG = struct.Struct(">16xII5s4xI4s")
+#: 8 bits, RGB, not interlaced.
+_PLAIN_RGB = bytes([8, 2, 0, 0, 0])
+#: The bytes of the last checksum and of the closing chunk.
+_PNG_ENDING = 16
+_SMALL_PIXELS = 256 * 256
 
 
 def image_layout(
@@ -82,12 +91,30 @@ def _as_shown(path: Path, content: bytes) -> "Image.Image":
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
+def _bare_png(content: bytes) -> tuple[tuple[int, int], bytes] | None:
+    """The size and the compressed pixels of an 8-bit RGB PNG that holds nothing else, as in most data sets."""
+    if len(content) < _BARE_PNG.size or not content.startswith(_PNG):
+        return None
+    width, height, form, length, kind = _BARE_PNG.unpack_from(content)
+    bare = form == _PLAIN_RGB and kind == b"IDAT" and len(content) == _BARE_PNG.size + length + _PNG_ENDING
+    if not bare or not 0 < width * height <= _SMALL_PIXELS:
+        return None
+    pixels = content[_BARE_PNG.size : -_PNG_ENDING]
+    if zlib.crc32(pixels, zlib.crc32(kind)).to_bytes(4) != content[-_PNG_ENDING:][:4]:
+        raise ValueError("its checksum is wrong")
+    return (width, height), pixels
+
+
 def _picture(path: Path) -> "Image.Image":
     from PIL import Image
 
     try:
         with open(path, "rb", buffering=0) as file:
-            return _as_shown(path, file.read())
+            content = file.read()
+        # On a small picture, Pillow spends more time on the metadata that it might have than on its pixels.
+        if bare := _bare_png(content):
+            return Image.frombytes("RGB", *bare, "zip", "RGB")
+        return _as_shown(path, content)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} is not a readable picture: {error}") from error
 

@@ -21,33 +21,37 @@ from datastore.format.metadata import Channel
 
 #: Headers are in whatever code page the laboratory's computer has, and only their ASCII matters.
 _OTHER_BYTES = "surrogateescape"
-_WRITTEN_BY_PIV = re.compile(rb"#DaVis|PIVlab|VARIABLES *= *\"X\b[^\n]*\"(?:U|Vx)\b|\bflags\W+mask\b", re.IGNORECASE)
+_WRITTEN_BY_PIV = re.compile(rb"#DaVis|PIVlab|VARIABLES *= *\"+X\b[^\n]*\"(?:U|Vx)\b|\bflags\W+mask\b", re.IGNORECASE)
 _HEADING = re.compile(r"(?P<name>vector[ _]type|[^\s\[(]*)\s*[\[(]?(?P<unit>[^\])]*)[\])]?", re.IGNORECASE)
+_TECPLOT_NAMES = re.compile(r"VARIABLES *=(.*?)(?:DATASETAUXDATA|ZONE|$)", re.DOTALL)
 _PIVLAB_FRAME = re.compile(rb"^FRAME: (\d+)", re.MULTILINE)
 _ALIASES = {"vx": "u", "vy": "v", "vz": "w", "ux": "u", "uy": "v", "uz": "w", "vector_type": "vector type"}
 #: The columns that judge vectors, and which of their values reject one. A replaced vector was not measured.
 _REJECTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    **dict.fromkeys(("flag", "flags", "mask", "masked", "invalid", "outlier", "rejected"), lambda flag: flag != 0),
-    **dict.fromkeys(("chc", "valid", "isvalid"), lambda flag: ~(flag > 0)),
+    **dict.fromkeys(
+        ("flag", "flags", "mask", "masked", "invalid", "outlier", "rejected"), lambda flag: np.abs(flag) > 0
+    ),
+    **dict.fromkeys(("chc", "valid", "isvalid"), lambda flag: flag <= 0),
     "vector type": lambda flag: (flag == 0) | (flag == 2),
 }
 
 
 def _headings(table: Table) -> list[tuple[str, str | None]] | None:
     """Each column's name in lower case, and its unit. None if the file does not name them."""
-    if listed := re.search(r'VARIABLES *= *((?:"[^"]*"[\s,;]*)+)', table.preamble):
-        texts = re.findall(r'"([^"]*)"', listed[1])
+    if listed := _TECPLOT_NAMES.search(table.preamble):
+        texts = re.findall(r'[A-Za-z][^",;]*', listed[1])
     elif davis := re.search(r"#DaVis.*", table.preamble):
         units = re.findall(r'"([^"]*)"', davis[0])[1::2] or [""]
         texts = [f"x {units[0]}", f"y {units[0]}", *(f"{name} {units[-1]}" for name in "uvw")]
-        if len(table.sample[0].cells) == 6:
+        width = len(list(filter(None, table.sample[0].cells)))
+        if width == 6:
             texts.insert(2, "z")
-        texts = texts[: len(table.sample[0].cells)]
+        texts = texts[: max(4, width)]
     elif table.names:
         texts = table.names
     else:
         return None
-    matches = [match for text in texts if (match := _HEADING.match(text.strip()))]
+    matches = [match for text in texts if (match := _HEADING.match(text.strip("# ")))]
     return [(_ALIASES.get(match["name"].lower(), match["name"].lower()), match["unit"] or None) for match in matches]
 
 
@@ -170,13 +174,24 @@ class _OnGrid:
         return out.reshape(self.components, len(self.y), len(self.x))
 
 
+def _check_order(path: Path, axis: str, positions: np.ndarray) -> None:
+    """Positions that are both uneven and out of order have been misread, as 1.208 is when it stands for 1208."""
+    points, first_rows = np.unique(positions, return_index=True)
+    steps, order = np.diff(points), np.diff(first_rows)
+    if steps.max() > 10 * steps.min() and not ((order > 0).all() or (order < 0).all()):
+        shown = ", ".join(f"{point:g}" for point in points[np.argsort(first_rows)][:6])
+        raise InputError(f"{path}: {axis} runs {shown}, which is no grid. Save it without marks between thousands.")
+
+
 def scan(files: list[Path], options: Options) -> Source:
     first = min(files, key=lambda path: naming.natural(str(path)))
     vectors = _read(first, options.decimal)
     y, x = np.unique(vectors.y), np.unique(vectors.x)
     if min(len(y), len(x)) < 2 or len(y) * len(x) > 4 * len(vectors.x):
         raise InputError(f"{first}: its {len(vectors.x)} vectors do not lie on a grid of x and y")
-    if np.isnan(vectors.velocity).all() and len(files) == 1:
+    for axis, positions in (("x", vectors.x), ("y", vectors.y)):
+        _check_order(first, axis, positions)
+    if np.isnan(vectors.velocity).all() and np.isnan(_read(files[-1], options.decimal).velocity).all():
         raise InputError(f"{first}: every vector is NaN or {vectors.marks}, which marks it as rejected")
     load = _OnGrid(first, y, x, len(vectors.velocity), vectors.units, options)
     grid = Grid({"y": len(y), "x": len(x)}, {"y": y, "x": x}, unit=vectors.units.get("x"))

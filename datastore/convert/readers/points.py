@@ -1,5 +1,6 @@
 """Point sets: a table with a row for each point."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -17,6 +18,8 @@ from datastore.format.splits import Splits
 _IDENTIFIER = re.compile(r"|#|id|idx|index|no\.?|nr\.?|row|rowid|unnamed: \d+|.*[ _.-]id|dataset", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
 _SUMMARY = re.compile(rf"{_TOTAL.pattern}|(sum|mean|average|avg|median|std|stdev|min|max|count):?", re.IGNORECASE)
+#: `1.5 mm`, `(0.3)` or `$2.50`.
+_DECORATED_NUMBER = re.compile(r"[^\w\s]?-?\d+[.,]\d+\D*")
 #: In fewer rows than this, a column may count, or a row may add up, by chance.
 _TELLING_ROWS = 5
 
@@ -60,6 +63,13 @@ def _columns(table: Table, names: list[str], options: Options) -> list[int]:
     else:
         numeric = {index for row in table.sample for index in tables.numeric(row.cells[: len(names)])}
         columns = [index for index in sorted(numeric) if not _IDENTIFIER.fullmatch(names[index])]
+        line, cells, _ = table.sample[0]
+        for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
+            if index not in numeric and _DECORATED_NUMBER.fullmatch(cell):
+                raise InputError(
+                    f"{table.path}, line {line}: {cell!r} in column {name} is neither a number nor a label. "
+                    "Make it a plain number, or leave it out with --channels."
+                )
     if not columns or any(names.count(names[index]) > 1 for index in columns):
         raise InputError(f"{table.path} needs numeric columns with distinct names; it has {names}")
     return columns
@@ -89,7 +99,8 @@ def _refuse_doubts(table: Table, channels: list[str], values: np.ndarray, option
             f"{table.path}: is the first column, which counts the rows, an index or a coordinate? "
             f"Pass --channels {','.join(channels[1:])} to leave it out, or --channels {','.join(channels)} to keep it."
         )
-    if not options.frames and values[-1].all() and np.allclose(values[:-1].sum(0), values[-1], rtol=1e-4, atol=0):
+    adds_up = all(column[-1] and math.isclose(column[:-1].sum(), column[-1], rel_tol=1e-4) for column in values.T)
+    if adds_up and not options.frames:
         raise InputError(
             f"{table.path}: the last row is the sum of the others. Is it a total or a point? "
             "Pass --frames :-1 to leave it out, or --frames : to keep it."

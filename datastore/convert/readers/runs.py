@@ -168,7 +168,8 @@ def assemble(files: Sequence[Contents], dt: float | None) -> list[Run]:
         return {key: value for name in names for key, value in naming.parameters(name).items()}
 
     def run_key(file: Contents) -> Hashable:
-        stated = [tuple(file.parameters.get(key, ())) for key in naming.PARAMETERS if not file.is_one_frame]
+        known = [key for key in naming.PARAMETERS if key in file.parameters and not file.is_one_frame]
+        stated = [(key, *file.parameters[key]) for key in known]
         return _folder(file), split_of[file.path], tuple(named_parameters(file).items()), tuple(stated)
 
     runs = []

@@ -1,11 +1,15 @@
 """Delimited text, as scripts, instruments and spreadsheets save it: its delimiter, its header and its numbers."""
 
+import codecs
 import csv
 import io
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,16 +23,18 @@ from datastore.convert.readers.file import File
 if TYPE_CHECKING:
     import pandas as pd
 
-#: The delimiter and the header are found in this many lines.
-_SAMPLE_LINES = 100
+#: The header is found in this many lines, and the delimiter in the last few of those.
+_SAMPLE_LINES, _DELIMITER_LINES = 200, 30
 #: Few enough that the garbage collector does not go over the rows again and again.
 _BLOCK_ROWS = 256
 _MAX_BYTES = 1 << 29
+_PART_BYTES = 2 << 20
+_MOST_THREADS = 8
 #: A space stands for any run of spaces and tabs.
 _DELIMITERS = "\t;|, "
 _RULE = re.compile(r"[-=:+]*(---|===)[-=:+]*")
 _UNIT = re.compile(r"|-|[\[(].*[\])]|([mcµuk]?m|px|pixels?)(/(s|frame))?|m?s|k?Pa|K|deg|rad|%")
-_ROW_OF_NUMBERS = re.compile(rb"\d\"? *[\t;,|] *\"?[-+.]?\d|[\d.] +[-+.]?\d[-+.,\deE]*\s*$")
+_ROW_OF_NUMBERS = re.compile(rb"\d\"? *[\t;,|] *\"?[-+.]?\d|[\d.]\"? +\"?[-+.]?\d[-+.,\deE]*\"?(\s+\S+)?\s*$")
 
 
 class Row(NamedTuple):
@@ -56,7 +62,7 @@ def numeric(cells: Sequence[str]) -> tuple[int, ...]:
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     if delimiter == " ":
-        lines = (line.replace("\t", " ").strip() for line in lines)
+        lines = (line.replace("\t", " ").strip().rstrip(",;") for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
     for row in reader:
         cells = list(map(str.strip, row))
@@ -83,8 +89,10 @@ def _delimiter(lines: Sequence[str], decimal: str | None) -> str:
         return total
 
     commas_are_decimal = decimal == "," and not any('"' in line or ", " in line for line in lines)
-    counts = {delimiter: digits(delimiter) for delimiter in _DELIMITERS if delimiter != "," or not commas_are_decimal}
-    most = max(counts.values())
+    present = set("".join(lines)) - set("," if commas_are_decimal else "")
+    present |= {" "} if "\t" in present else set()
+    counts = {delimiter: digits(delimiter) for delimiter in _DELIMITERS if delimiter in present}
+    most = max(counts.values(), default=0)
     return next(
         (delimiter for delimiter, count in counts.items() if count > 0.9 * most), ";" if decimal == "," else ","
     )
@@ -103,7 +111,7 @@ def _as_names(row: Row, width: int, delimiter: str) -> list[str]:
                 names.append(word.rstrip(",;"))
         if len(names) > width:
             return []
-    return names
+    return [] if names and names[0].endswith(":") else names  # `Source: ...` describes the file
 
 
 def _counts_rows(rows: Sequence[Row]) -> bool:
@@ -121,7 +129,7 @@ class Table:
             raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, the limit for a table")
         with self._text() as file:
             top = list(islice(file, _SAMPLE_LINES))
-            self.delimiter = _delimiter(top, decimal)
+            self.delimiter = _delimiter([line for line in top if line.strip()][-_DELIMITER_LINES:], decimal)
             rows = list(_rows(top, self.delimiter))
         #: The columns' names, or None without a header.
         self.names: list[str] | None = None
@@ -220,24 +228,43 @@ class Table:
             return None
         if mark == self.delimiter or (self.delimiter == ";" and not any(mark in "".join(row.cells) for row in sample)):
             return None
-        with self.path.open("rb") as file:
-            bom = len(b"\xef\xbb\xbf") if file.read(3) == b"\xef\xbb\xbf" else 0
-            file.seek(bom + len(self.preamble.encode(errors=self._errors)))
-            try:
-                frame = pd.read_csv(
-                    file,
-                    sep=r"\s+" if self.delimiter == " " else self.delimiter,
-                    header=None,
-                    skipinitialspace=self.delimiter not in "\t ",
-                    decimal=mark,
-                    dtype=dict.fromkeys(columns, np.float64),
-                    na_filter=gaps,
-                    na_values=BLANKS,
-                    keep_default_na=False,
-                    low_memory=len(columns) == self.width,
-                )
-            except ValueError:
-                return None
-        if frame.shape[1] != self.width or not (gaps or all(np.isfinite(frame[c].to_numpy()).all() for c in columns)):
+        parse = partial(
+            pd.read_csv,
+            sep=r"\s+" if self.delimiter == " " else self.delimiter,
+            header=None,
+            skipinitialspace=self.delimiter not in "\t ",
+            decimal=mark,
+            dtype=dict.fromkeys(columns, np.float64),
+            na_filter=gaps,
+            na_values=BLANKS,
+            keep_default_na=False,
+            low_memory=len(columns) == self.width,
+        )
+        parts = self._parts()
+        try:
+            if len(parts) == 1:
+                frames = [parse(parts[0])]
+            else:
+                with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+                    frames = list(pool.map(parse, parts))
+        except ValueError:
             return None
-        return frame
+        for frame in frames:
+            if frame.shape[1] != self.width or not (gaps or all(np.isfinite(frame[c].array).all() for c in columns)):
+                return None
+        return pd.concat(frames, ignore_index=True) if len(frames) > 1 else frames[0]
+
+    def _parts(self) -> list[io.BytesIO]:
+        """The text below the header, in whole lines, as parts that can be parsed at the same time."""
+        content = self.path.read_bytes()
+        start = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
+        start += len(self.preamble.encode(errors=self._errors))
+        if content.find(b'"', start) >= 0:  # a quoted cell may hold a line break
+            return [io.BytesIO(content[start:])]
+        parts = []
+        while start < len(content):
+            stop = content.find(b"\n", start + _PART_BYTES) + 1
+            stop = stop if 0 < stop < len(content) - _PART_BYTES // 2 else len(content)
+            parts.append(io.BytesIO(content[start:stop]))
+            start = stop
+        return parts
