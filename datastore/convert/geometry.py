@@ -72,7 +72,9 @@ def _boundary(layers: np.ndarray, n: int, is_velocity: bool) -> Boundary:
         kink = max(_power(last - 2 * first + second), _power(penultimate - 2 * last + first))
         if any(walls) and kink > 0.25 * inside:
             return Boundary(None, walls, certain=True)
-    far = max(_power(first - layers[len(layers) // 2]), 2 * float(first.var(-1).mean()), 2 * float(layers.var(0).mean()))
+    far = max(
+        _power(first - layers[len(layers) // 2]), 2 * float(first.var(-1).mean()), 2 * float(layers.var(0).mean())
+    )
     if not 0 < inside < 0.5 * far:  # neighbours are no more alike than strangers, or nothing varies
         return Boundary()
     across = _power(first - last)

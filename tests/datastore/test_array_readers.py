@@ -140,6 +140,7 @@ def test_runs_bring_their_parameters(converted, tmp_path):
         ([f"snap_{100 * f}_t{f / 8}" for f in range(6)], [6], 0.125),
         ([f"Re{r}_{f}" for r in (50, 100) for f in range(8, 11)], [3, 3], 1),
         ([f"{r}/frame-{f}" for r in "ab" for f in range(3)], [3, 3], 1),
+        ([f"fr{f}_step={10 * f}" for f in range(6)], [6], 1),
         ([f"w_{f}" for f in (-0.2, -0.1, 0.0, 0.1, 5.0, 5.1)], [4, 2], 0.1),
     ],
 )
@@ -159,6 +160,28 @@ def test_files_of_variables_a_constant_and_coordinates(tmp_path):
     np.testing.assert_array_equal(store.read(), PLANE)
     np.testing.assert_array_equal(store.constants()[0], PLANE[0, 0] > 0)
     assert (store.dt, store.spacing) == (0.25, [1, 0.5])
+
+
+def test_names_follow_the_order_of_the_variables_across_files(converted):
+    store = converted(foreign.netcdf3_per_variable, var=["w", "p", "u"], names="a,b,c")
+    np.testing.assert_array_equal(store.read(), FLOW[:, [2, 3, 0]])
+
+
+def test_fields_and_counts_with_the_names_of_coordinates(tmp_path):
+    weather = xr.Dataset({"t": (("time", "lat", "lon"), PLANE[:, 0]), "z": (("time", "lat", "lon"), PLANE[:, 1])})
+    np.testing.assert_array_equal(eddyline.convert(weather, tmp_path / "a").read(), PLANE)
+    assert eddyline.convert(weather.isel(time=0), tmp_path / "b").channels == ["t", "z"]
+    foreign.scipy.io.savemat(tmp_path / "a.mat", {"w": PLANE[:, 0], "nx": 9, "nt": 6, "dt": 0.5, "dx": 2.0, "Re": 40})
+    store = eddyline.convert(tmp_path / "a.mat", tmp_path / "c", dims="t,y,x")
+    assert (store.dt, store.spacing, parameters(store)) == (0.5, [1, 2], [{"name": "a", "re": 40}])
+
+
+def test_a_mark_in_double_precision_finds_single_precision_values(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["q"] = np.where(PLANE[:, 0] > 1, np.float32(-999.9), PLANE[:, 0])
+        file["q"].attrs["missing_value"] = -999.9
+    store = eddyline.convert(tmp_path / "a.h5", tmp_path / "s", dims="t,y,x")
+    np.testing.assert_array_equal(np.isnan(store.read()[:, 0]), PLANE[:, 0] > 1)
 
 
 def test_a_vertical_plane_keeps_its_vector(tmp_path):

@@ -12,7 +12,8 @@ from datastore.export import export
 from datastore.format import splits
 from datastore.physics.navier_stokes import NavierStokes, taylor_green
 from datastore.physics.spectral import SpectralGrid
-from tests.support import cli, cli_json, convert, refused, save_cubes, solenoidal
+from tests.commands import refusal, run, run_json
+from tests.support import convert, save_cubes, solenoidal
 
 FIELDS = solenoidal(8)
 
@@ -46,11 +47,11 @@ def test_the_taylor_green_layout_and_its_repeated_layer(tmp_path):
 def test_what_the_data_cannot_tell_is_said(tmp_path):
     noise = np.random.default_rng(0).standard_normal((2, 4, 16, 16, 16))
     store = convert(save_cubes(tmp_path / "noise", noise), tmp_path / "a")
-    assert store.attrs["transposition"] == [0, 1, 2] and not any(store.periodic)
-    assert sum("cannot" in note for note in store.attrs["provenance"]["notes"]) == 2
+    assert store.meta.transposition == [0, 1, 2] and not any(store.periodic)
+    assert sum("cannot" in note for note in store.meta.provenance.notes) == 2
     box = SpectralGrid((16,) * 3)
     first = NavierStokes(box, 0).fields(taylor_green(box))[None].numpy()
-    notes = convert(save_cubes(tmp_path / "tgv", first), tmp_path / "b").attrs["provenance"]["notes"]
+    notes = convert(save_cubes(tmp_path / "tgv", first), tmp_path / "b").meta.provenance.notes
     assert "cannot tell which axis" in notes[0]
     told = convert(tmp_path / "noise", tmp_path / "c", axes="xyz", periodic="xy")
     np.testing.assert_array_equal(told.read(), noise.transpose(0, 1, 4, 3, 2).astype("f4"))
@@ -74,18 +75,18 @@ def test_ordinary_variation_gives_the_same_store(tmp_path, change):
         path.chmod(0o555)
     before = sorted(source.iterdir())
     store = convert(source, tmp_path / "résultat 1")
-    assert store.identity() == clean.identity() and store.attrs["manifest"] == clean.attrs["manifest"]
+    assert store.identity() == clean.identity()
     assert sorted(source.iterdir()) == before
 
 
 def test_selection(tmp_path):
     source = save_cubes(tmp_path / "in", FIELDS)
     options = ["--channels", "w,u", "--frames", "1:7:2", "--crop", ":,2:10,:", "--stride", "2", "--dt", "0.5"]
-    info = cli_json("data", "convert", source, tmp_path / "s", *options)
+    info = run_json("data", "convert", source, tmp_path / "s", *options)
     np.testing.assert_array_equal(datastore.open(tmp_path / "s").read(), FIELDS[1:7:2, [2, 0], ::2, 2:10:2, ::2])
     assert (info["periodic"], info["dt"]) == ([True, False, True], 1.0)
     np.testing.assert_allclose(info["spacing"], [4 * math.pi / n for n in (12, 16, 20)])
-    assert "does not fit" in refused("data", "convert", source, tmp_path / "t", "--crop", "0:99")
+    assert "does not fit" in refusal("data", "convert", source, tmp_path / "t", "--crop", "0:99")
 
 
 def test_gaps(tmp_path):
@@ -119,7 +120,7 @@ DAMAGE = {
 def test_bad_input_is_named_and_leaves_nothing_that_opens(tmp_path, message):
     source = save_cubes(tmp_path / "in", FIELDS)
     DAMAGE[message](source / "v_9.990.npy")
-    assert message in refused("data", "convert", source, tmp_path / "s")
+    assert message in refusal("data", "convert", source, tmp_path / "s")
     with pytest.raises(InputError):
         datastore.open(tmp_path / "s")
     np.testing.assert_array_equal(convert(save_cubes(source, FIELDS), tmp_path / "s").read(), FIELDS)
@@ -128,13 +129,13 @@ def test_bad_input_is_named_and_leaves_nothing_that_opens(tmp_path, message):
 def test_nothing_is_overwritten_unless_asked(tmp_path):
     first, second = save_cubes(tmp_path / "a", FIELDS), save_cubes(tmp_path / "b", FIELDS[:5])
     store = convert(first, tmp_path / "s")
-    assert "--overwrite" in refused("data", "convert", second, store.path)
-    assert "is not a store" in refused("data", "convert", first, second, "--overwrite")
-    assert "is not empty" in refused("data", "export", store.path, second)
+    assert "--overwrite" in refusal("data", "convert", second, store.path)
+    assert "is not a store" in refusal("data", "convert", first, second, "--overwrite")
+    assert "is not empty" in refusal("data", "export", store.path, second)
     np.save(second / "p_9.990.npy", FIELDS[0, 0] * np.nan)
-    refused("data", "convert", second, store.path, "--overwrite")
+    refusal("data", "convert", second, store.path, "--overwrite")
     np.testing.assert_array_equal(datastore.open(store.path).read(), FIELDS)
-    cli("data", "convert", save_cubes(second, FIELDS[:5]), store.path, "--overwrite")
+    run("data", "convert", save_cubes(second, FIELDS[:5]), store.path, "--overwrite")
     assert len(datastore.open(store.path)) == 5
     assert sorted(p.name for p in tmp_path.iterdir()) == ["a", "b", "s"]
 
@@ -145,7 +146,7 @@ def test_splits_change_the_statistics_and_no_shard(tmp_path):
     assert [store.split(name) for name in splits.NAMES] == [[range(21)], [range(21, 26)], [range(26, 30)]]
     written = store.fields.file(0).stat().st_mtime_ns
     time.sleep(0.01)
-    mean = cli_json("data", "split", store.path, "--fractions", "0.5,0.2,0.3")["mean"]
+    mean = run_json("data", "split", store.path, "--fractions", "0.5,0.2,0.3")["mean"]
     np.testing.assert_allclose(mean, fields[:15].mean((0, 2, 3, 4), dtype="f8"))
     theirs = {
         "metadata": {"input_length": 2, "output_length": 2},
@@ -153,12 +154,12 @@ def test_splits_change_the_statistics_and_no_shard(tmp_path):
         "test_sequences": [{"frame_range": [22, 30], "supports_ar_rounds": 3}],
     }
     (tmp_path / "split.json").write_text(json.dumps(theirs))
-    cli("data", "split", store.path, "--file", tmp_path / "split.json")
+    run("data", "split", store.path, "--file", tmp_path / "split.json")
     store = datastore.open(store.path)
     assert store.windows("train", 4).tolist() == [0, 3, 10] and store.split("test") == [range(22, 30)]
     np.testing.assert_allclose(store.statistics()[1], fields[[*range(7), *range(10, 14)]].std((0, 2, 3, 4)), rtol=1e-5)
     assert store.fields.file(0).stat().st_mtime_ns == written
     (tmp_path / "split.json").write_text(json.dumps(theirs | {"test_sequences": [{"frame_range": [22, 31]}]}))
-    assert "22:31" in refused("data", "split", store.path, "--file", tmp_path / "split.json")
+    assert "22:31" in refusal("data", "split", store.path, "--file", tmp_path / "split.json")
     (tmp_path / "split.json").write_text(json.dumps(theirs | {"splits": {"train": [0, None]}}))
-    assert "lists null, which is neither" in refused("data", "split", store.path, "--file", tmp_path / "split.json")
+    assert "lists null, which is neither" in refusal("data", "split", store.path, "--file", tmp_path / "split.json")

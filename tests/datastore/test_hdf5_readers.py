@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from datastore import InputError
-from tests.support import cli_json, convert, public, solenoidal
+from tests.commands import run_json
+from tests.support import convert, public, solenoidal
 
 CELL = 2 * math.pi / 1024
 FIELDS = solenoidal(4, (8, 10, 12), spacing=[CELL] * 3)
@@ -64,7 +65,7 @@ def test_the_real_jhtdb_cutout(tmp_path):
         expected = np.concatenate([file["u01000"], file["p01000"]], -1)
     np.testing.assert_array_equal(store.read()[0], np.moveaxis(expected, -1, 0))
     assert store.per_frame("time").tolist() == [0.2] and store.space == (1, 10, 10)
-    assert cli_json("data", "plot", store.path, "--out", tmp_path / "a.png")["plot"]
+    assert run_json("data", "plot", store.path, "--out", tmp_path / "a.png")["plot"]
 
 
 def test_jhtdb_refusals(tmp_path):
@@ -115,10 +116,14 @@ def test_realpde_runs(tmp_path, packed):
         source = tmp_path / "train_real.tar.gz"
     store = convert(source, tmp_path / "s")
     np.testing.assert_array_equal(store.read(), np.concatenate(list(runs.values())).astype("f4"))
-    assert [(t["re"], t["aoa"]) for t in store.attrs["trajectories"]] == [(6300, 0), (6300, 15), (12675, 5)]
-    assert "7575_0.h5: it repeats the measurements of 6300_0.h5" in store.attrs["provenance"]["notes"][0]
+    assert [(t.parameters["re"], t.parameters["aoa"]) for t in store.meta.trajectories] == [
+        (6300, 0),
+        (6300, 15),
+        (12675, 5),
+    ]
+    assert "7575_0.h5: it repeats the measurements of 6300_0.h5" in store.meta.provenance.notes[0]
     assert store.dt == 0.02 and not (store.path / ".work").exists()
-    split = cli_json("data", "split", store.path, "--val", "re=12675", "--test", "aoa=15")
+    split = run_json("data", "split", store.path, "--val", "re=12675", "--test", "aoa=15")
     assert split["splits"] == {"train": 9, "val": 12, "test": 7}
     thinned = convert(source, tmp_path / "t", stride=[2], frames="1::3")
     np.testing.assert_array_equal(

@@ -57,7 +57,7 @@ def test_the_real_cifar_images_in_each_form(tmp_path, form):
     store = convert(source, tmp_path / "s")
     np.testing.assert_array_equal(store.read(), images)
     np.testing.assert_array_equal(store.per_frame("label"), labels)
-    assert store.read(0, 1)[0, :, 0, 0].tolist() == [59, 62, 63] and store.attrs["classes"] == CLASSES
+    assert store.read(0, 1)[0, :, 0, 0].tolist() == [59, 62, 63] and store.meta.classes == CLASSES
     assert (store.split("train"), store.split("test")) == ([range(3500)], [range(3500, 4000)])
     assert draw(store).axes[0].images[0].get_array().shape == (256, 256, 3)
 

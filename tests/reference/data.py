@@ -13,6 +13,10 @@ def to_zarr(values, path):
     shard = chunk * max(1, min(-(-len(values) // chunk), (1 << 27) // values[:chunk].nbytes))
     rest = values.shape[1:]
     zarr.create_array(path, data=values, chunks=(chunk, *rest), shards=(shard, *rest), compressors=None)
+    sync(path)
+
+
+def sync(path):
     for file in path.rglob("*"):
         descriptor = os.open(file, os.O_RDONLY)
         os.fsync(descriptor)

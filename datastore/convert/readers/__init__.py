@@ -4,7 +4,7 @@
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -30,36 +30,42 @@ class Files:
         self.inputs, self.options = list(paths), options
         self.names = [str(path.resolve()) for path in paths]
         self._latest: _Found | None = None
+        self._fingerprint: str | None = None
 
-    def _survey(self, paths: Iterable[Path]) -> _Found:
+    def _recognised(self, listing: survey.Listing) -> _Found:
+        form, files = survey.recognise(list(map(File, listing)), self.options)
+        if not files:
+            raise survey.no_data(self.inputs, self.options)
+        return _Found(listing, form, files)
+
+    def _look(self) -> _Found:
         """The files that are there now. They are opened again only if one has changed."""
-        listing = survey.listing(paths)
+        listing = survey.listing(self.inputs)
         if self._latest is None or self._latest.listing != listing:
-            form, files = survey.recognise(list(map(File, listing)), self.options)
-            if not files:
-                raise survey.no_data(self.inputs, self.options)
-            self._latest = _Found(listing, form, files)
+            self._latest, self._fingerprint = self._recognised(listing), None
         return self._latest
 
     def fingerprint(self) -> str:
         """Changes with any file's name, size or time of change, and with any option."""
-        found, folder = self._survey(self.inputs), cache(lambda parent: Path(parent).resolve().name)
-        stats = [(folder(file.parent), file.name, *found.listing[file.location]) for file in found.files]
-        return value_digest([sorted(stats), self.options.identity()])
+        found, folder = self._look(), cache(lambda parent: Path(parent).resolve().name)
+        if self._fingerprint is None:
+            stats = [(folder(file.parent), file.name, *found.listing[file.location]) for file in found.files]
+            self._fingerprint = value_digest([sorted(stats), self.options.identity()])
+        return self._fingerprint
 
     def packed(self) -> bool:
         """Whether the data is inside archives."""
-        return self._survey(self.inputs).format is None
+        return (self._latest or self._look()).format is None
 
     def open(self, scratch: Path) -> Selection:
-        """Reads the files' metadata. Archives are unpacked under `scratch`."""
-        found = self._survey(self.inputs)
+        """Reads the metadata of the files that the last fingerprint covered. Archives are unpacked under `scratch`."""
+        found = self._latest or self._look()
         if found.format is None:
             folders = [archive.unpack(file.path, scratch / str(i) / file.name) for i, file in enumerate(found.files)]
-            found = self._survey(folders)
+            found = self._recognised(survey.listing(folders))
         if found.format is None:
             raise InputError(f"{found.files[0].name} is an archive inside an archive; unpack the outer one first")
-        source = found.format.scan([file.path for file in found.files], self.options)
+        source = found.format.scan(found.files, self.options)
         if self.options.names and not set(source.layout.channels) <= set(self.options.names):
             raise InputError(f"--names is for arrays and tables, and the source is {found.format.name}")
         if ignored := sorted(found.listing.keys() - {file.location for file in found.files}):

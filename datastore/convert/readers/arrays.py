@@ -12,6 +12,7 @@ from datastore.common.errors import InputError
 from datastore.convert.readers import containers, dialects, dimensions, naming
 from datastore.convert.readers.contents import Contents
 from datastore.convert.readers.fields import Fields
+from datastore.convert.readers.file import File
 from datastore.convert.readers.interpretation import interpret, picks
 from datastore.convert.readers.variable import Container, Recent, Variable
 from datastore.convert.selection import Options
@@ -129,9 +130,10 @@ def hint(files: Sequence[Path]) -> str:
     return f"`eddyline data inspect {shlex.quote(place)}` lists what it holds, and the command that would fit."
 
 
-def scan(files: list[Path], options: Options) -> Source:
-    found = describe(files)
+def scan(files: list[File], options: Options) -> Source:
+    paths = [file.path for file in files]
+    found = describe(paths)
     try:
         return from_containers(found, options)
     except dimensions.AxesUnknown as error:
-        raise dimensions.AxesUnknown(f"{error}. Name them with --dims, as in --dims t,x,y,z,c. {hint(files)}") from None
+        raise dimensions.AxesUnknown(f"{error}. Name them with --dims, as in --dims t,x,y,z,c. {hint(paths)}") from None

@@ -61,7 +61,8 @@ def _batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
     return pixels, labels
 
 
-def scan(files: list[Path], options: Options) -> Source:
+def scan(found: list[File], options: Options) -> Source:
+    files = [file.path for file in found]
     numbered: dict[float, Path] = {}
     for path in files:
         match = _NAME.fullmatch(path.name)

@@ -21,6 +21,7 @@ from datastore.convert.readers.variable import Container, Index, Mapped, Recent,
 if TYPE_CHECKING:
     import xarray as xr
 
+SUFFIXES = (".h5", ".hdf5", ".nc", ".nc4", ".npy", ".npz", ".mat")
 #: A zip member's local header: 26 bytes, then the lengths of its name and of its extra field.
 _ZIP_HEADER = struct.Struct("<26xHH")
 _MATLAB_TYPES = {"double": "f8", "single": "f4", "logical": "?"} | {
@@ -189,8 +190,7 @@ def _zarr(path: Path) -> Container:
 def claims(file: File) -> bool:
     """Whether the file is in one of these formats, by its first bytes, or says so by its name."""
     signatures = (hdf5.SIGNATURE, b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x93NUMPY", b"MATLAB ")
-    suffixes = (".h5", ".hdf5", ".nc", ".nc4", ".npy", ".npz", ".mat")
-    return file.suffix in suffixes or file.is_zarr or file.head.startswith(signatures)
+    return file.suffix in SUFFIXES or file.is_zarr or file.head.startswith(signatures)
 
 
 def describe(path: Path, recent: Recent) -> Container:

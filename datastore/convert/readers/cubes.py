@@ -42,7 +42,8 @@ def _opened(path: Path) -> Variable:
 class Cubes(Source):
     """Cubes of u, v, w and p. Their axis order and boundaries are measured, since the files give neither."""
 
-    def __init__(self, files: list[Path], options: Options) -> None:
+    def __init__(self, claimed: list[File], options: Options) -> None:
+        files = [file.path for file in claimed]
         self.style = "fit" if _NAMES["fit"].fullmatch(files[0].name) else "tgv"
         self.files: dict[tuple[float, int], Path] = {}
         for path in files:

@@ -54,11 +54,19 @@ def _could_be_field(variable: Variable) -> bool:
 
 def is_coordinate(variable: Variable) -> bool:
     """Whether a variable holds positions or times. A `height` or a `depth` on a grid is a field like any other."""
+    letter = letter_of(variable.leaf)
     if not _could_be_field(variable):
-        return letter_of(variable.leaf) in ("t", "z", "y", "x")
-    if letter_of(variable.leaf) == "t":
-        return variable.leaf in ("t", "time", "times") and len(variable.shape) == 2
-    return bool(_SPACE.fullmatch(variable.leaf.lower())) and len(variable.shape) <= 3
+        return letter in ("t", "z", "y", "x") and variable.dtype.kind in "fiuMm"
+    along = {letter_of(dim.lower()) for dim in variable.dims or ()}
+    if letter == "t":  # times for each trajectory; on a grid, weather models' `t` is a temperature
+        return is_clock(variable) and len(variable.shape) == 2 and not along & {"z", "y", "x"}
+    is_mesh = len(variable.shape) <= 3 and "t" not in along and (letter in along or along <= {None})
+    return is_mesh and bool(_SPACE.fullmatch(variable.leaf.lower()))
+
+
+def is_clock(variable: Variable) -> bool:
+    """Whether a variable is named as times are, rather than as a count of steps."""
+    return variable.leaf == "t" or variable.leaf.lower() in ("time", "times")
 
 
 def candidates(container: Container) -> list[Variable]:

@@ -11,9 +11,10 @@ from datastore.common.errors import InputError
 from datastore.convert import geometry
 from datastore.convert.readers import naming, quantities, runs
 from datastore.convert.readers.contents import Contents, Field, evenly_spaced
+from datastore.convert.readers.interpretation import picks
 from datastore.convert.selection import MAX_FRAMES, Options
 from datastore.convert.source import Layout, Region, Source
-from datastore.format.metadata import Channel, Trajectory, axis_names
+from datastore.format.metadata import Channel, Kind, Trajectory, axis_names
 
 #: Files of one grid may differ by this share of a cell, as rounding makes them.
 SAME_POSITION = 0.02
@@ -71,7 +72,7 @@ class Fields(Source):
             raise InputError(f"{first.path} claims {frames:,} frames; a store holds up to {MAX_FRAMES:,}")
         _check_same_grid(files)
         found = runs.assemble(files, options.dt)
-        kind = "snapshots" if first.independent else "cubes" if len(first.grid.shape) == 3 else "runs"
+        kind: Kind = "snapshots" if first.independent else "cubes" if len(first.grid.shape) == 3 else "runs"
         self.layout = layout = Layout(first.format, kind, sum(len(run.time) for run in found), [], first.grid.space)
         layout.notes = list(dict.fromkeys(note for file in files for note in file.notes))
         layout.masked = any(each.variable.marks_missing for file in files for each in (*file.fields, *file.constants))
@@ -116,9 +117,15 @@ class Fields(Source):
             return [supply.field.channels[supply.component] for supply in supplies]
 
         channels = described([supplies[0] for supplies in self._supplies])
-        if not first.ordered:
+        order = list(range(len(channels)))
+        if chosen := list(picks(options.var)):
+            variables = [supplies[0].field.variable for supplies in self._supplies]
+            order.sort(
+                key=lambda i: chosen.index(variables[i].name if variables[i].name in chosen else variables[i].leaf)
+            )
+        elif not first.ordered:
             order = quantities.usual_order(quantities.with_roles(channels, grid.letters, len(grid.shape)))
-            self._supplies, channels = [self._supplies[i] for i in order], [channels[i] for i in order]
+        self._supplies, channels = [self._supplies[i] for i in order], [channels[i] for i in order]
         if options.names:
             if len(set(options.names) - {""}) != len(options.names) or len(options.names) != len(channels):
                 known = ", ".join(channel.name for channel in channels)
@@ -178,8 +185,9 @@ class Fields(Source):
             for supply in self._supplies[channel][first : last + 1]:
                 rows = slice(*np.searchsorted(frames, [supply.start, supply.stop]))
                 if rows.start < rows.stop:
-                    wanted = (supply, evenly_spaced(frames[rows] - supply.start), {})
-                    reads.setdefault((supply.start, id(supply.field)), wanted)[2][supply.component] = out[rows, column]
+                    local = evenly_spaced(frames[rows] - supply.start)
+                    _, _, targets = reads.setdefault((supply.start, id(supply.field)), (supply, local, {}))
+                    targets[supply.component] = out[rows, column]
         for supply, local, targets in reads.values():
             supply.field.read(supply.sample, local, region, targets)
 

@@ -16,8 +16,11 @@ class File:
 
     def __init__(self, location: str | Path) -> None:
         self.location = os.fspath(location)
-        self.parent, self.name = os.path.split(self.location)
-        self.suffix = os.path.splitext(self.name)[1].lower()
+        # A source may be a million files, so these are plain strings; a Path costs as much as decoding a picture.
+        above, slash, self.name = self.location.rpartition(os.sep)
+        self.parent = above or slash
+        stem, dot, ending = self.name.rpartition(".")
+        self.stem, self.suffix = (stem, dot + ending.lower()) if stem else (self.name, "")
 
     @cached_property
     def path(self) -> Path:

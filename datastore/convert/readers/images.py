@@ -1,12 +1,10 @@
 """Pictures: in one folder or in one for each class, with or without train, val and test above those."""
 
 import io
-import os
 import struct
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,31 +45,27 @@ def image_layout(
     return Layout(form, "images", len(labels), list("rgb"), size, "uint8", label=label, classes=classes, splits=splits)
 
 
-@lru_cache(maxsize=4096)
-def _place(folder: str) -> tuple[str | None, str]:
-    """The split and the class that an absolute folder names."""
-    above, name = Path(folder).parent.name, Path(folder).name
+def _place(folder: Path) -> tuple[str | None, str]:
+    """The split and the class that a folder names."""
+    above, name = folder.absolute().parent.name, folder.absolute().name
     if split := naming.SPLIT_WORDS.get(above.lower()):
         return split, name
     split = naming.SPLIT_WORDS.get(name.lower())
     return split, above if split else name
 
 
-@lru_cache(maxsize=4096)
-def _below_split(folder: str) -> bool:
-    return Path(folder).parent.name.lower() in naming.SPLIT_WORDS
-
-
-def in_split_folder(file: File) -> bool:
-    """Whether a file lies in SPLIT/CLASS/, which shows a picture to be data and no figure."""
-    return _below_split(os.path.join(os.getcwd(), file.parent))
+def in_split_folders(files: Sequence[File]) -> list[File]:
+    """Those that lie in SPLIT/CLASS/, which shows a picture to be data and no figure."""
+    folders = {file.parent for file in files}
+    fitting = {folder for folder in folders if Path(folder).absolute().parent.name.lower() in naming.SPLIT_WORDS}
+    return [file for file in files if file.parent in fitting]
 
 
 def claims(file: File) -> bool:
     return file.suffix in SUFFIXES or file.head.startswith((_PNG, b"\xff\xd8\xff"))
 
 
-def _as_shown(path: Path, content: bytes) -> "Image.Image":
+def _as_shown(path: str, content: bytes) -> "Image.Image":
     """The picture in RGB as a viewer shows it: upright, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
@@ -105,7 +99,7 @@ def _bare_png(content: bytes) -> tuple[tuple[int, int], bytes] | None:
     return (width, height), pixels
 
 
-def _picture(path: Path) -> "Image.Image":
+def _picture(path: str) -> "Image.Image":
     from PIL import Image
 
     try:
@@ -122,23 +116,17 @@ def _picture(path: Path) -> "Image.Image":
 class Pictures(Source):
     """RGB pictures of one size, in order of split and of name."""
 
-    def __init__(self, files: list[Path], options: Options) -> None:
-        here, keyed = os.getcwd(), []
-        for path in files:
-            folder, name = os.path.split(os.path.join(here, path))
-            split, label = _place(folder)
-            keyed.append(
-                (naming.split_rank(split), naming.natural(name.rpartition(".")[0] or name), label, split, path)
-            )
-        keyed.sort(key=lambda entry: entry[:3])
-        self.files = [path for *_, path in keyed]
-        classes = sorted({label for _, _, label, _, _ in keyed}, key=naming.natural)
+    def __init__(self, files: list[File], options: Options) -> None:
+        places = {folder: _place(Path(folder)) for folder in {file.parent for file in files}}
+        ranks = {folder: naming.split_rank(split) for folder, (split, _) in places.items()}
+        files = sorted(files, key=lambda file: (ranks[file.parent], naming.natural(file.stem), places[file.parent][1]))
+        self.files = [file.location for file in files]
+        classes = sorted({name for _, name in places.values()}, key=naming.natural)
         numbers = {name: number for number, name in enumerate(classes)}
-        labels = np.array([numbers[label] for _, _, label, _, _ in keyed])
-        splits = [split for *_, split, _ in keyed]
-        counts = Counter(split or "train" for split in splits)
+        labels = np.array([numbers[places[file.parent][1]] for file in files])
+        counts = Counter(places[file.parent][0] or "train" for file in files)
         self.layout = image_layout("image-folders", _picture(self.files[0]).size[::-1], labels, classes, counts)
-        if not any(splits):
+        if not any(split for split, _ in places.values()):
             self.layout.splits = None
 
     def read(self, frames: np.ndarray, channels: Sequence[int], region: Region, out: np.ndarray) -> None:
@@ -154,10 +142,10 @@ class Pictures(Source):
             pixels += picture.tobytes()
         values = np.frombuffer(pixels, np.uint8).reshape(len(frames), height, width, 3)
         for column, channel in enumerate(channels):
-            out[:, column] = values[(slice(None), *region, channel)]
+            out[:, column] = values[:, region[0], region[1], channel]
 
     def where(self, frame: int, channel: int) -> str:
-        return str(self.files[frame])
+        return self.files[frame]
 
 
 scan = Pictures

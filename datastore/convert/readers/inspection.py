@@ -134,15 +134,14 @@ def inspect(paths: Sequence[Path]) -> Inspection:
     if form is None:
         result.notes.append("Converting unpacks them. To see what they hold, unpack one and inspect that.")
     else:
-        chosen = [file.path for file in files]
         try:
             found = arrays.describe([file.path for file in files[:_FILES_LISTED] if containers.claims(file)])
             result.variables = _variables(found)
             try:
-                source = form.scan(chosen, options)
+                source = form.scan(files, options)
             except dimensions.AxesUnknown:
                 options = _proposal(found, result.notes)
-                source = form.scan(chosen, options)
+                source = form.scan(files, options)
             selection = Selection(source, options)
             result.format, result.outcome = selection.layout.format, _outcome(selection)
             result.notes += selection.layout.notes

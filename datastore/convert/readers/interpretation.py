@@ -54,7 +54,7 @@ def _along(container: Container, field: Field, axis: str, letter: str) -> Variab
         dim = field.variable.dims[field.axes.index(axis)]
         if own := dimensions.coordinate_of(container, field.variable, dim):
             return own
-    others = (v for v in container.variables.values() if dimensions.is_coordinate(v) and v.dtype.kind in "fiuMm")
+    others = (v for v in container.variables.values() if dimensions.is_coordinate(v) and v.size > 1)
     return next((variable for variable in others if dimensions.letter_of(variable.leaf) == letter), None)
 
 
@@ -153,7 +153,7 @@ def _add_numbers(container: Container, contents: Contents) -> None:
     field, grid = contents.fields[0], contents.grid
     numbers = {k: v for k, v in _numbers(container, field) if type(v) in (int, float) and math.isfinite(v)}
     lowered = {key.lower(): value for key, value in numbers.items()}
-    clocks = [v for v in container.variables.values() if v.leaf in ("t", "time") and v.size == contents.frames]
+    clocks = [v for v in container.variables.values() if dimensions.is_clock(v) and v.size == contents.frames]
     # A dimension that counts steps may have its times in another variable.
     clock = clocks[0] if clocks else _along(container, field, "t", "t")
     borrowed = clock and "t" not in field.axes and clock.path != field.variable.path
@@ -188,7 +188,7 @@ def interpret(container: Container, dims: str | None, chosen: Picks) -> Contents
     largest = max(variables, key=lambda variable: variable.size)
     grid = Grid({a: n for a, n in zip(axes[largest.name], largest.shape, strict=True) if a in "zyx"}, letters=letters)
 
-    contents = Contents(container.path, container.format, [], grid, independent=independent, ordered=bool(chosen))
+    contents = Contents(container.path, container.format, [], grid, independent=independent)
     for variable in variables:
         if variable.name in axes:
             field = _field(container, variable, axes[variable.name], grid)
@@ -197,6 +197,11 @@ def interpret(container: Container, dims: str | None, chosen: Picks) -> Contents
             (contents.constants if is_constant else contents.fields).append(field)
     if unused := [variable.name for variable in variables if variable.name not in axes]:
         contents.notes.append(f"Left out {', '.join(unused[:10])}, as not on the grid of {largest.name}.")
+    for variable in container.variables.values():
+        letter = dimensions.letter_of(variable.leaf)
+        out_of_plane = len(grid.shape) == 2 and letter == letters[2] and variable.size >= math.prod(grid.space)
+        if out_of_plane and variable.name not in axes and not chosen:
+            contents.notes.append(f"Took {variable.name} for a coordinate, and left it out. --var chooses the fields.")
     if letters != "xyz":
         contents.notes.append(f"The source's {letters[1]} and {letters[0]} are the store's y and x.")
     _grid(container, [*contents.fields, *contents.constants], grid)

@@ -116,7 +116,8 @@ def _same_values(first: Variable, second: Variable) -> bool:
 class Cutouts(Source):
     """One dataset per quantity and time, in any number of files."""
 
-    def __init__(self, files: list[Path], options: Options) -> None:
+    def __init__(self, claimed: list[File], options: Options) -> None:
+        files = [file.path for file in claimed]
         self.entries: dict[tuple[float, str], Field] = {}
         self._mask = options.missing == "mask"
         recent = Recent()

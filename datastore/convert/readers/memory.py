@@ -26,7 +26,7 @@ def _container(data: Any) -> Container:
         return found
     attrs = {}
     if np.ma.isMaskedArray(data):
-        data, attrs = data.astype(np.result_type(data.dtype, np.float32)).filled(np.nan), {"_FillValue": np.nan}
+        data, attrs = np.ma.filled(data.astype(np.float32), np.nan), {"_FillValue": np.nan}
     values = np.asarray(data.detach().cpu().float() if hasattr(data, "detach") else data)
     variable = Variable(Path(_NAME), naming.UNNAMED, values.shape, values.dtype, values, attrs=attrs)
     return Container(Path(_NAME), "array", {variable.name: variable.checked()})
@@ -38,6 +38,8 @@ class Memory:
     def __init__(self, data: Any, options: Options) -> None:
         self.names, self.options = [_NAME], options
         self._container = _container(data)
+        opened_from = getattr(data, "encoding", {}).get("source")
+        self.inputs = [Path(opened_from)] if isinstance(opened_from, str) else []
 
     @cached_property
     def _digest(self) -> str:
@@ -46,7 +48,7 @@ class Memory:
             digest.update(repr((variable.name, variable.shape, variable.dims, variable.dtype, variable.unit)).encode())
             for piece in variable.pieces(tuple(slice(0, n, 1) for n in variable.shape)):
                 values = variable.read(piece)
-                digest.update(np.ascontiguousarray(values) if variable.numeric else repr(values.tolist()).encode())
+                digest.update(values.tobytes() if variable.numeric else repr(values.tolist()).encode())
         return digest.hexdigest()
 
     def fingerprint(self) -> str:

@@ -13,9 +13,13 @@ UNNAMED = "field"
 _DIGITS = re.compile(r"(\d+)")
 #: A minus sign counts only where it cannot be a hyphen between words.
 _NUMBER = r"(?:(?<![A-Za-z\d])-)?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,2}(?!\d))?"
-#: The dimensionless numbers and properties that people write into names without an equals sign.
-PARAMETERS = ("re_tau", "retau", "re", "ra", "pr", "pm", "ma", "mach", "fr", "ro", "ri", "sc", "pe", "we", "aoa", "nu")
-_PARAMETER = re.compile(rf"(?<![a-z])(?:({'|'.join(PARAMETERS)})[_=]?|(?!t=|time=)([a-z]+)=)({_NUMBER})", re.IGNORECASE)
+#: Parameters that people write into names without an equals sign. The rarer need their capital: `fr12` is a frame.
+_COMMON = ("re_tau", "retau", "re", "ra", "pr", "mach", "aoa", "nu")
+_RARER = ("Ma", "Pm", "Fr", "Ro", "Ri", "Sc", "Pe", "We")
+PARAMETERS = (*_COMMON, *map(str.lower, _RARER))
+_BARE_KEY = rf"({'|'.join(_COMMON)}|(?-i:{'|'.join(_RARER)}))[_=]?"
+_KEY_WITH_SIGN = r"(?!(?:t|time|i|it|n|step|frame)=)([a-z]+)="
+_PARAMETER = re.compile(rf"(?<![a-z])(?:{_BARE_KEY}|{_KEY_WITH_SIGN})({_NUMBER})", re.IGNORECASE)
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation"), "val"
 )

@@ -117,10 +117,11 @@ def _read(path: Path, decimal: str | None) -> _Vectors:
     if headings and not set("xyuv") <= set(names):
         raise InputError(f"{path} has the columns {', '.join(names)}, and a vector field needs x, y, u and v")
     columns = [i for i, name in enumerate(names) if name in {*"xyuvw", *_REJECTS}] or list(range(table.width))
-    frame = table.regular(columns, gaps=True)
-    values = None if frame is None else frame[columns].to_numpy()
+    parsed = table.regular(columns, gaps=True)
     # A last row that was cut short looks like a rejected vector, unless its cells are counted.
-    if values is None or np.isnan(values[:, :2]).any() or not table.ends_with_newline():
+    if parsed and table.ends_with_newline():
+        values = parsed.values
+    else:
         values = table.numbers(table.rows(whole=True), columns, gaps=True)
     names = [names[index] for index in columns] if headings else _unnamed_columns(path, values)
 
@@ -183,7 +184,8 @@ def _check_order(path: Path, axis: str, positions: np.ndarray) -> None:
         raise InputError(f"{path}: {axis} runs {shown}, which is no grid. Save it without marks between thousands.")
 
 
-def scan(files: list[Path], options: Options) -> Source:
+def scan(frames: list[File], options: Options) -> Source:
+    files = [file.path for file in frames]
     first = min(files, key=lambda path: naming.natural(str(path)))
     vectors = _read(first, options.decimal)
     y, x = np.unique(vectors.y), np.unique(vectors.x)

@@ -10,6 +10,7 @@ import numpy as np
 
 from datastore.common.errors import InputError
 from datastore.convert.readers import tables
+from datastore.convert.readers.file import File
 from datastore.convert.readers.tables import Row, Table
 from datastore.convert.selection import Options
 from datastore.convert.source import ArraySource, Layout, Source
@@ -79,12 +80,9 @@ def _values(table: Table, names: list[str], columns: list[int], wanted: str | No
     has_sets = "dataset" in map(str.lower, names)
     if wanted and not has_sets:
         raise InputError(f"--dataset {wanted}: {table.path} has no column named dataset")
-    if not has_sets and (frame := table.regular(columns)) is not None:
-        labels = (
-            str(label).strip() for _, text in frame.select_dtypes(exclude="number").items() for label in set(text)
-        )
-        if not any(map(_SUMMARY.fullmatch, labels)):
-            return frame[columns].to_numpy()
+    parsed = None if has_sets else table.regular(columns)
+    if parsed and not any(map(_SUMMARY.fullmatch, parsed.labels)):
+        return parsed.values
     rows = _without_summaries(table.rows(), notes)
     return table.numbers(_chosen_set(table.path, names, rows, wanted) if has_sets else rows, columns)
 
@@ -107,7 +105,8 @@ def _refuse_doubts(table: Table, channels: list[str], values: np.ndarray, option
         )
 
 
-def scan(files: list[Path], options: Options) -> Source:
+def scan(found: list[File], options: Options) -> Source:
+    files = [file.path for file in found]
     if len(files) > 1:
         raise InputError(f"found several tables ({files[0]}, {files[1]}). Name the one to convert.")
     table = Table(files[0], options.decimal)

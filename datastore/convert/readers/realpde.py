@@ -119,7 +119,8 @@ def _distinct(runs: list[_Run], notes: list[str]) -> list[_Run]:
 class Runs(Source):
     """The runs in order of Reynolds number and angle, each as (frames, y, x)."""
 
-    def __init__(self, files: list[Path], options: Options) -> None:
+    def __init__(self, claimed: list[File], options: Options) -> None:
+        files = [file.path for file in claimed]
         notes: list[str] = []
         recent = Recent()
         found = [_run(hdf5.describe(path, recent)) for path in files]
@@ -132,7 +133,7 @@ class Runs(Source):
                 grids = [f"{r.path} ({r.shape[1:]}, spacing {r.steps})" for r in (first, run)]
                 raise InputError(f"{grids[0]} and {grids[1]} are on different grids")
         self.edges = np.cumsum([0, *(run.shape[0] for run in runs)])
-        channels = list(max((run.fields for run in runs), key=len))
+        channels = list(max(runs, key=lambda run: len(run.fields)).fields)
         self.layout = layout = Layout("realpde", "runs", int(self.edges[-1]), channels, first.shape[1:], notes=notes)
         layout.masked = any(field.variable.marks_missing for run in runs for field in run.fields.values())
         if first.steps:

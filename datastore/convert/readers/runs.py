@@ -96,7 +96,7 @@ def _in_time_order(files: Sequence[Contents], dt: float | None, name: str) -> Ru
 def _in_name_order(files: Sequence[Contents], numbers: Sequence[float], dt: float | None, name: str) -> Run:
     """A run of files of one frame each, by the numbers in their names. Numbers with a fraction are times."""
     time = np.array(numbers)
-    for index in np.flatnonzero(np.diff(time) == 0):
+    for index in np.flatnonzero(np.diff(time) == 0).tolist():
         raise InputError(f"{files[index].path} and {files[index + 1].path} are the same frame")
     timed = bool(dt) or bool((time % 1).any())
     if dt or not timed:
@@ -160,8 +160,8 @@ def _folder(file: Contents) -> Path:
 def assemble(files: Sequence[Contents], dt: float | None) -> list[Run]:
     """The trajectories of all the files, in order of split and of name. `dt` is the user's time per frame."""
     shared = Path(os.path.commonpath([_folder(file) for file in files])).parent
-    splits = naming.own_splits([file.path for file in files]) or [None] * len(files)
-    split_of = {file.path: split for file, split in zip(files, splits, strict=True)}
+    paths = [file.path for file in files]
+    split_of = dict(zip(paths, naming.own_splits(paths) or [], strict=False))
 
     def named_parameters(file: Contents) -> dict[str, float]:
         names = (*_folder(file).relative_to(shared).parts, naming.stem(file.path))
@@ -170,7 +170,7 @@ def assemble(files: Sequence[Contents], dt: float | None) -> list[Run]:
     def run_key(file: Contents) -> Hashable:
         known = [key for key in naming.PARAMETERS if key in file.parameters and not file.is_one_frame]
         stated = [(key, *file.parameters[key]) for key in known]
-        return _folder(file), split_of[file.path], tuple(named_parameters(file).items()), tuple(stated)
+        return _folder(file), split_of.get(file.path), tuple(named_parameters(file).items()), tuple(stated)
 
     runs = []
     for members in _grouped(sorted(files, key=lambda file: naming.natural(str(file.path))), run_key):
@@ -181,6 +181,6 @@ def assemble(files: Sequence[Contents], dt: float | None) -> list[Run]:
                 inner = folder.relative_to(shared).parts[1:]
                 run.name = "/".join(inner if len(found) == 1 else (*inner, run.name))
             run.parameters = {"name": run.name, **run.parameters, **named_parameters(members[0])}
-            run.split = split_of[run.path]
+            run.split = split_of.get(run.path)
         runs += found
     return sorted(runs, key=lambda run: naming.split_rank(run.split))

@@ -57,7 +57,8 @@ def _tensors(path: Path) -> list[Any]:
 class Snapshots(Source):
     """Each file's snapshots in turn. Files named as splits, such as train.pt and test.pt, stay those splits."""
 
-    def __init__(self, files: list[Path], options: Options) -> None:
+    def __init__(self, claimed: list[File], options: Options) -> None:
+        files = [file.path for file in claimed]
         splits = dict(zip(files, naming.own_splits(files) or [], strict=False))
         self.files = files = sorted(files, key=lambda path: naming.split_rank(splits.get(path)))
         shapes = [tuple(_tensors(path)[0].shape) for path in files]

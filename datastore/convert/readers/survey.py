@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class Format(NamedTuple):
     """A kind of source. To add one, write its `scan`, and let `recognise` find its files."""
 
     name: str
-    scan: Callable[[list[Path], Options], Source]
+    scan: Callable[[list[File], Options], Source]
 
 
 ARRAYS = Format("arrays", arrays.scan)
@@ -59,20 +59,20 @@ def _zarr_stat(folder: str) -> tuple[int, int]:
     return sum(stat.st_size for stat in stats), max(stat.st_mtime_ns for stat in stats)
 
 
-def _walk(folder: str, seen: set[str]) -> Iterator[tuple[str, tuple[int, int]]]:
-    """The visible files under a folder, leaving out our own stores. Anyone else's Zarr counts as one file."""
+def _walk(folder: str, seen: set[str], found: Listing) -> None:
+    """Adds the visible files under a folder, leaving out our own stores. Anyone else's Zarr counts as one file."""
     if (real := os.path.realpath(folder)) in seen:
         return
     seen.add(real)
     try:
-        with os.scandir(folder) as found:
-            entries = {entry.name: entry for entry in found}
+        with os.scandir(folder) as scanned:
+            entries = {entry.name: entry for entry in scanned}
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from error
     if entries.keys() & {WORK, "zarr.json"} and target.is_store(Path(folder)):
         return
     if entries.keys() & ZARR_MARKS:
-        yield folder, _zarr_stat(folder)
+        found[folder] = _zarr_stat(folder)
         return
     folders = []
     for name in sorted(entries):
@@ -81,13 +81,13 @@ def _walk(folder: str, seen: set[str]) -> Iterator[tuple[str, tuple[int, int]]]:
             continue
         if entry.is_file():
             stat = entry.stat()
-            yield entry.path, (stat.st_size, stat.st_mtime_ns)
+            found[entry.path.removeprefix("./")] = (stat.st_size, stat.st_mtime_ns)
         elif entry.is_dir():
             folders.append(entry.path)
-        elif entry.is_symlink() and not os.path.exists(entry.path):
+        elif entry.is_symlink() and File(entry.path).suffix in containers.SUFFIXES:
             raise InputError(f"{entry.path} links to {os.readlink(entry.path)}, which does not exist")
     for inner in folders:
-        yield from _walk(inner, seen)
+        _walk(inner, seen, found)
 
 
 def listing(paths: Iterable[Path]) -> Listing:
@@ -101,8 +101,7 @@ def listing(paths: Iterable[Path]) -> Listing:
                 raise InputError(
                     f"{path} is a store already. Convert its sources again, or use `eddyline data export`."
                 )
-            skipped = len("./") if str(path) == "." else 0
-            found |= {name[skipped:] or ".": stat for name, stat in _walk(str(path), set())}
+            _walk(str(path), set(), found)
         elif path.is_file():
             found[str(path)] = (path.stat().st_size, path.stat().st_mtime_ns)
     return found
@@ -138,7 +137,7 @@ def recognise(files: Sequence[File], options: Options) -> tuple[Format | None, l
     if archives:
         return None, archives
     pictures = list(filter(images.claims, files))
-    if found := list(filter(images.in_split_folder, pictures)):
+    if found := images.in_split_folders(pictures):
         return _PICTURES, found
     if found := list(filter(containers.claims, others)):
         return ARRAYS, found

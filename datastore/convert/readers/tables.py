@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import mmap
 import os
 import re
 from collections import Counter
@@ -10,9 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,15 +21,12 @@ from datastore.common.errors import InputError
 from datastore.convert.readers.cells import BLANKS, NUMBER, Cells
 from datastore.convert.readers.file import File
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 #: The header is found in this many lines, and the delimiter in the last few of those.
 _SAMPLE_LINES, _DELIMITER_LINES = 200, 30
 #: Few enough that the garbage collector does not go over the rows again and again.
 _BLOCK_ROWS = 256
 _MAX_BYTES = 1 << 29
-_PART_BYTES = 2 << 20
+_PART_BYTES = 1 << 20
 _MOST_THREADS = 8
 #: A space stands for any run of spaces and tabs.
 _DELIMITERS = "\t;|, "
@@ -42,6 +40,13 @@ class Row(NamedTuple):
     cells: list[str]
     #: Whether the line began with # or %, which `cells` leaves out.
     comment: bool = False
+
+
+class Parsed(NamedTuple):
+    #: float64 (row, column).
+    values: np.ndarray
+    #: The distinct cells of the columns of text.
+    labels: set[str]
 
 
 def looks_like_table(file: File) -> bool:
@@ -217,10 +222,8 @@ class Table:
         cells = self._cells(rows, columns, gaps)
         return cells.values(self._decimal or cells.decimal_mark(self.delimiter))
 
-    def regular(self, columns: Sequence[int], gaps: bool = False) -> "pd.DataFrame | None":
+    def regular(self, columns: Sequence[int], gaps: bool = False) -> Parsed | None:
         """The whole table, many times faster, if `columns` hold only plain numbers (or, with `gaps`, blanks)."""
-        import pandas as pd
-
         sample = [row for row in self.sample if len(row.cells) > max(columns)]
         try:
             mark = self._decimal or self._cells(sample, columns, gaps).decimal_mark(self.delimiter)
@@ -228,8 +231,35 @@ class Table:
             return None
         if mark == self.delimiter or (self.delimiter == ";" and not any(mark in "".join(row.cells) for row in sample)):
             return None
-        parse = partial(
-            pd.read_csv,
+        parse, spans = partial(self._parse, columns=columns, mark=mark, gaps=gaps), self._spans()
+        try:
+            if len(spans) == 1:
+                return parse(spans[0])
+            with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+                parts = list(pool.map(parse, spans))
+        except ValueError:
+            return None
+        return Parsed(np.concatenate([part.values for part in parts]), set().union(*(part.labels for part in parts)))
+
+    def _spans(self) -> list[range]:
+        """The bytes below the header, in whole lines, as parts that can be parsed at the same time."""
+        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            start = len(codecs.BOM_UTF8) if content[:3] == codecs.BOM_UTF8 else 0
+            edges = [start + len(self.preamble.encode(errors=self._errors))]
+            quoted = content.find(b'"', edges[0]) >= 0  # then a line break may lie within a cell
+            while not quoted and (end := content.find(b"\n", edges[-1] + _PART_BYTES, len(content) - _PART_BYTES)) > 0:
+                edges.append(end + 1)
+            return [range(*pair) for pair in pairwise([*edges, len(content)])]
+
+    def _parse(self, span: range, columns: Sequence[int], mark: str, gaps: bool) -> Parsed:
+        """Raises ValueError at anything irregular."""
+        import pandas as pd
+
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(span.start)
+            text = io.BytesIO(file.read(len(span)))
+        frame = pd.read_csv(
+            text,
             sep=r"\s+" if self.delimiter == " " else self.delimiter,
             header=None,
             skipinitialspace=self.delimiter not in "\t ",
@@ -238,33 +268,12 @@ class Table:
             na_filter=gaps,
             na_values=BLANKS,
             keep_default_na=False,
-            low_memory=len(columns) == self.width,
+            low_memory=False,
         )
-        parts = self._parts()
-        try:
-            if len(parts) == 1:
-                frames = [parse(parts[0])]
-            else:
-                with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
-                    frames = list(pool.map(parse, parts))
-        except ValueError:
-            return None
-        for frame in frames:
-            if frame.shape[1] != self.width or not (gaps or all(np.isfinite(frame[c].array).all() for c in columns)):
-                return None
-        return pd.concat(frames, ignore_index=True) if len(frames) > 1 else frames[0]
-
-    def _parts(self) -> list[io.BytesIO]:
-        """The text below the header, in whole lines, as parts that can be parsed at the same time."""
-        content = self.path.read_bytes()
-        start = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
-        start += len(self.preamble.encode(errors=self._errors))
-        if content.find(b'"', start) >= 0:  # a quoted cell may hold a line break
-            return [io.BytesIO(content[start:])]
-        parts = []
-        while start < len(content):
-            stop = content.find(b"\n", start + _PART_BYTES) + 1
-            stop = stop if 0 < stop < len(content) - _PART_BYTES // 2 else len(content)
-            parts.append(io.BytesIO(content[start:stop]))
-            start = stop
-        return parts
+        if frame.shape[1] != self.width:
+            raise ValueError("the rows are not as wide as the header")
+        values = np.array([frame[column].to_numpy() for column in columns]).T
+        if not gaps and not np.isfinite(values).all():
+            raise ValueError("a value is not finite")
+        others = (frame[column] for column in range(self.width) if column not in columns)
+        return Parsed(values, {str(cell).strip() for cells in others if cells.dtype.kind == "O" for cell in set(cells)})

@@ -113,6 +113,8 @@ class Variable:
             return stored  # nothing is packed, and any mark is NaN already
         import xarray as xr
 
+        if stored.dtype.kind == "f":  # -999.9 in float64 equals no value in float32
+            packing |= {key: np.asarray(packing[key], stored.dtype)[()] for key in _MISSING_MARKS if key in packing}
         axes = [f"axis_{axis}" for axis in range(stored.ndim)]
         try:
             return xr.conventions.decode_cf_variable(self.name, xr.Variable(axes, stored, packing)).values
