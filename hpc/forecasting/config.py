@@ -105,10 +105,17 @@ class ForecastRecipe(config.Recipe):
             raise ValueError("with model.prior, data.rounds > 1 needs whole frames; set data.crop=null")
         return self
 
+    @model_validator(mode="after")
+    def _drop_idle_lead_in(self) -> Self:
+        """One that the history covers changes nothing, and must not make two runs count as different."""
+        if self.data.lead_in and self.data.lead_in <= self.model.history:
+            self.data = self.data.model_copy(update={"lead_in": None})
+        return self
+
     @property
     def lead_in(self) -> int:
         """The frames of a window that come before its first target."""
-        return max(self.model.history, self.data.lead_in or 0)
+        return self.data.lead_in or self.model.history
 
     def first_targets(self, store: Store, split: str, rounds: int, stride: int = 1) -> np.ndarray:
         """For each window of a split that is long enough for `rounds`, the first frame to be forecast."""
@@ -139,6 +146,16 @@ def check_time_series(store: Store) -> None:
         raise InputError(
             f"{store.path} holds independent {store.kind}, and a forecaster needs a time series of 2D or 3D fields"
         )
+
+
+def zeros_are_missing(store: Store) -> bool:
+    """Whether a velocity of exactly 0 marks a masked cell, as it does in RealPDE's runs."""
+    return store.meta.provenance.format in ("realpde", "simulated-wake")
+
+
+def has_missing_values(store: Store) -> bool:
+    """Whether the store marks cells as missing, by NaN or by zeros."""
+    return store.meta.masked or zeros_are_missing(store)
 
 
 def forecast_channels(store: Store) -> list[int]:

@@ -31,6 +31,8 @@ class Inputs(Record):
     prior: bool = False
     #: Which cells of each past frame are missing.
     mask: bool = False
+    #: Whether a velocity of exactly 0 marks a missing cell too.
+    zeros_are_missing: bool = False
     constants: list[InputScale] = Field(default=[])
     parameters: list[InputScale] = Field(default=[])
     #: The axes whose local spacing it is told.
@@ -94,7 +96,7 @@ class Fitted(Record):
     solenoidal: list[float] | None = None
     #: [k, E(k)] of the training frames, if the objective asked for it.
     spectrum: list[list[float]] | None = None
-    #: A run that began under format version 1 keeps that version's windows, symmetries and choice of best weights.
+    #: A run that began under format version 1 keeps that version's symmetries and choice of best weights.
     version_1: bool = False
 
     @classmethod

@@ -114,7 +114,7 @@ class Fitter:
         if self._parent and not self._parent.inputs.prior:
             self._notes.append("The solver prior is off: the weights of --init were trained without one.")
             return None
-        if not (velocity and whole_box and min(grid.shape) >= _SMALLEST_BOX) or series.store.meta.masked:
+        if not (velocity and whole_box and min(grid.shape) >= _SMALLEST_BOX) or series.masked:
             self._notes.append("The solver prior is off: it needs a velocity throughout a periodic, even grid.")
             return None
         targets = spread(self._targets, 4)[1:3] or spread(self._targets, 1)
@@ -154,7 +154,8 @@ class Fitter:
         store = self._series.store
         inputs = Inputs(
             prior=prior is not None,
-            mask=store.meta.masked,
+            mask=self._series.masked,
+            zeros_are_missing=self._series.zeros_are_missing,
             constants=conditions.fit_constants(store, spread(self._trajectories, _MOST_WINDOWS), self._series.region),
             parameters=conditions.fit_parameters(store, self._trajectories, self._recipe.data.parameters),
             stretched=[axis for axis, stretched in enumerate(self._grid.stretched) if stretched],
@@ -189,7 +190,7 @@ class Fitter:
     def _solenoidal(self, units: np.ndarray, scale: Tensor | None) -> list[float] | None:
         """The factors of the stored components in a divergence that vanishes, if projection does the truth no harm."""
         velocity = self._series.velocity
-        if self._series.store.meta.masked:
+        if self._series.masked:
             return None
         factors = torch.from_numpy(units[velocity]).float().view_as(self._std[velocity])
         allowed = _ROUNDING + (0 if scale is None else _HARMLESS * (scale[0, velocity] * factors).abs().mean().item())

@@ -9,7 +9,7 @@ from datastore import InputError, Store
 from datastore.convert.source import Layout
 from datastore.format.metadata import Trajectory
 from hpc.engine.randomness import generator
-from hpc.forecasting.config import ForecastRecipe, check_time_series, forecast_channels
+from hpc.forecasting.config import ForecastRecipe, check_time_series, forecast_channels, has_missing_values
 
 if TYPE_CHECKING:
     from hpc.forecasting.model import Forecaster
@@ -33,6 +33,7 @@ class StoreForecast:
         layout = Layout.like(store, "forecast", self._steps, self._recipe.region(store))
         layout.channels = [store.channels[number] for number in forecast_channels(store)]
         layout.dtype, layout.constants = "float32", list(store.meta.constants)
+        layout.masked = has_missing_values(store)
         times = store.per_frame("time")
         last = self._past[-1] if times is None else times[self._past[-1]]
         layout.time = last + (store.dt or 1) * np.arange(1, self._steps + 1)
@@ -58,7 +59,7 @@ class StoreForecast:
         random = generator(self._recipe.evaluate.seed, "evaluation", self._past.start)
         for batch in model.rollout(model.tensor(history)[None], conditions[None], random):
             frames = batch[0].cpu().numpy()
-            if self._store.meta.masked:  # the writer would take a NaN for a missing value
+            if series.masked:  # the writer would take a NaN for a missing value
                 if not np.isfinite(frames).all():
                     raise InputError("the forecast blew up. Ask for fewer --steps, or train for longer.")
                 frames = np.where(missing, np.float32(np.nan), frames)

@@ -1,4 +1,6 @@
-"""Missing values, which are NaN in a store."""
+"""Missing values, which are NaN."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +17,12 @@ def filled(fields: Tensor, dims: int) -> Tensor:
         spread.narrow(dim, 1, inner).add_(sums.narrow(dim, 0, inner))
         sums = spread
     return values.where(valid, sums[0] / sums[1].clamp_min(1))
+
+
+def zeros_as_missing(frames: Tensor, velocity: Sequence[int], dims: int, zero: Tensor | float = 0.0) -> Tensor:
+    """(..., channel, *space) with NaN in every channel of the cells whose `velocity` channels all equal `zero`."""
+    at_rest = torch.stack([(frames == zero).select(-dims - 1, channel) for channel in velocity], -dims - 1)
+    return frames.masked_fill(at_rest.all(-dims - 1, keepdim=True), torch.nan)
 
 
 def always_missing(history: Tensor) -> Tensor:

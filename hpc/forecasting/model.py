@@ -77,7 +77,7 @@ class Forecaster(StandardisedModel):
         if len(series.channels) != len(self.mean) or series.grid.dims != self.grid.dims:
             raise InputError(f"the model forecasts {self.data.channels} in {self.grid.dims}D, unlike {store.path}")
         self.grid, self.dt, self._transposition = series.grid, store.dt or self.dt, store.meta.transposition
-        self.masked = self.fitted.inputs.mask or store.meta.masked
+        self.masked = self.fitted.inputs.mask or series.masked
 
     @torch.no_grad()
     def forecast(
@@ -106,6 +106,8 @@ class Forecaster(StandardisedModel):
         if periodic is not None and len(periodic) != dims:
             raise InputError(f"periodic needs one entry for each of the {dims} axes, not {periodic}")
         frames, grid = frames[:, -self.history :], self.grid.resized(frames.shape[3:], periodic)
+        if self.fitted.inputs.zeros_are_missing:
+            frames = masks.zeros_as_missing(frames, self.fitted.velocity, dims)
         if (frames.isinf() if self.masked else ~frames.isfinite()).any():
             raise InputError("the history holds NaN or infinite values")
         conditions = self.tensor(self._given_conditions(grid, parameters or {}, constants))

@@ -41,7 +41,7 @@ def score_run(model: Forecaster, series: Series, scored: range, picture_step: in
 
 
 def _has_spectra(series: Series) -> bool:
-    return bool(series.grid.spectrum_axes()) and not series.store.meta.masked
+    return bool(series.grid.spectrum_axes()) and not series.masked
 
 
 def _spectrum(frame: Tensor, series: Series) -> list[list[float]]:
@@ -51,7 +51,7 @@ def _spectrum(frame: Tensor, series: Series) -> list[list[float]]:
 
 def _errors(frames: Tensor, truth: Tensor, series: Series, std: Tensor) -> Sums:
     found = {name: values.tolist() for name, values in asdict(scores.Errors.of(frames, truth, std)).items()}
-    found["ssim"] = scores.mean_ssim(frames, truth, series.grid.periodic, series.store.meta.masked)
+    found["ssim"] = scores.mean_ssim(frames, truth, series.grid.periodic, series.masked)
     if _has_spectra(series):
         found["error_spectrum"] = _spectrum(frames[-1] - truth[-1], series)
     return found
@@ -60,7 +60,7 @@ def _errors(frames: Tensor, truth: Tensor, series: Series, std: Tensor) -> Sums:
 def _flow(frames: Tensor, truth: Tensor, series: Series) -> Sums:
     found: Sums = {}
     if velocity := series.velocity:
-        found |= scores.flow_scores(frames[:, velocity], truth[:, velocity], series.grid, series.store.meta.masked)
+        found |= scores.flow_scores(frames[:, velocity], truth[:, velocity], series.grid, series.masked)
     if _has_spectra(series):
         found["spectrum"] = _spectrum(frames[-1], series)
     return found

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from datastore import InputError, Store
 from hpc.engine.metadata import DataDescription
+from hpc.forecasting import masks
 from hpc.forecasting.conditions import parameters_of, stacked_conditions
-from hpc.forecasting.config import ForecastRecipe, forecast_channels
+from hpc.forecasting.config import ForecastRecipe, forecast_channels, has_missing_values, zeros_are_missing
 from hpc.forecasting.fitted import Inputs, velocity_channels
 from hpc.forecasting.grid import Grid
 
@@ -24,6 +26,10 @@ class Series:
         periodic = [axis.periodic and axis.size - n <= 1 for axis, n in zip(store.meta.axes, shape, strict=True)]
         self.grid = Grid(store.meta.axes).resized(shape, periodic)
         self.velocity = velocity_channels(self.channels, self.grid.dims)
+        self.masked, self.zeros_are_missing = (
+            has_missing_values(store),
+            zeros_are_missing(store) and bool(self.velocity),
+        )
         #: The time between frames. Where the store has none, a frame is the unit of time.
         self.dt = store.dt or 1.0
 
@@ -53,9 +59,15 @@ class Series:
         spread[self._numbers] = np.ravel(values)
         return spread
 
-    def select(self, frames: np.ndarray) -> np.ndarray:
-        """The forecast channels of the store's (frame, channel, *space)."""
-        return frames if len(self._numbers) == frames.shape[1] else frames[:, self._numbers]
+    def select(self, frames: np.ndarray, zero: torch.Tensor | float = 0.0) -> np.ndarray:
+        """The forecast channels of the store's (frame, channel, *space), with NaN for whatever is missing.
+
+        `zero` is what a stored 0 has become in each channel, if the frames are standardised.
+        """
+        frames = frames if len(self._numbers) == frames.shape[1] else frames[:, self._numbers]
+        if not self.zeros_are_missing:
+            return frames
+        return masks.zeros_as_missing(torch.from_numpy(frames), self.velocity, self.grid.dims, zero).numpy()
 
     def read(self, start: int, count: int, region: Sequence[slice] | None = None) -> np.ndarray:
         """(count, channel, *space) from frame `start`. Missing values are NaN."""

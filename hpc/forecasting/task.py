@@ -1,6 +1,7 @@
 """Training a forecaster: its first start, its batches, its loss and its validation."""
 
 import math
+from abc import abstractmethod
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -46,22 +47,19 @@ class ForecastTask(Task[RecipeT, ModelT], Generic[RecipeT, ModelT]):
         self.crop = self.series.grid.resized(shape, periodic)
         if recipe.model.network == "unet":
             self.recomputations = ("none", "norms", "blocks")
-        self._choose_windows(recipe)
+        #: Each training window's first frame to be forecast.
+        self.targets = recipe.first_targets(store, "train", recipe.data.rounds)
+        held_out = recipe.first_targets(store, "val", 1, recipe.model.horizon) if "val" in store.meta.splits else []
+        self._held_out = spread(held_out, _VALIDATION_WINDOWS)
+        self.validations = len(self._held_out)
         if not self.validations:
             self.notes.append(
                 "The val split holds no whole window, so there is no validation and the last weights are kept."
             )
 
-    def _choose_windows(self, recipe: ForecastRecipe) -> None:
-        self.targets, self._held_out = recipe.first_targets(self.store, "train", recipe.data.rounds), []
-        if "val" in self.store.meta.splits:
-            available = recipe.first_targets(self.store, "val", 1, recipe.model.horizon)
-            self._held_out = spread(available, _VALIDATION_WINDOWS)
-        self.validations = len(self._held_out)
-
+    @abstractmethod
     def build(self, data: DataDescription, fitted: Fitted) -> ModelT:
         """A model with new weights."""
-        raise NotImplementedError
 
     def create(self, start: FirstStart) -> ModelT:
         fit = Fitter(self.recipe, self.series, self.crop, start).fit()
@@ -78,8 +76,6 @@ class ForecastTask(Task[RecipeT, ModelT], Generic[RecipeT, ModelT]):
     def prepare(self, model: ModelT, resources: Resources) -> None:
         if model.fitted.version_1:
             self.best = "mse"
-            data = self.recipe.data.model_copy(update={"lead_in": None})
-            self._choose_windows(self.recipe.model_copy(update={"data": data}))
         for module in model.modules():
             if self.recipe.engine.compile and isinstance(module, Norm):
                 module.fuse()

@@ -48,6 +48,7 @@ class Windows:
         mean, std = model.statistics()
         standardise = series.for_all_channels(mean), series.for_all_channels(std)
         self._loader = Loader(series.store, "train", resources.cache_bytes - self._room, standardise, resources.threads)
+        self._zero = torch.from_numpy(-mean * (1 / std))  # rounded as the loader rounds it
         inputs = model.fitted.inputs
         self._conditions = lru_cache(_CACHED_CONDITIONS)(lambda trajectory: series.conditions(inputs, trajectory))
         self.augmenter = None
@@ -78,7 +79,7 @@ class Windows:
         windows, conditions = [], []
         for sample in samples:
             frames = self._loader.window(sample.target - history, history + rounds * horizon, sample.region)
-            windows.append(torch.from_numpy(self._series.select(frames)))
+            windows.append(torch.from_numpy(self._series.select(frames, self._zero)))
             whole = self._conditions(self._series.store.trajectory_of(sample.target))
             conditions.append(torch.from_numpy(whole[(..., *sample.region)]))
         batch = {"window": _stacked(windows), "conditions": _stacked(conditions)}
@@ -93,7 +94,7 @@ class Windows:
         """
         solved = self._solutions.get(sample.target)
         if solved is None:
-            last = model.tensor(self._series.select(self._loader.window(sample.target - 1, 1)))
+            last = model.tensor(self._series.select(self._loader.window(sample.target - 1, 1), self._zero))
             batch = model.solved(last, model.solvers(1, self._series.grid))
             assert batch is not None
             solved = batch[0]

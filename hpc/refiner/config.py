@@ -1,7 +1,7 @@
 """What the refiner adds to a forecaster's recipe. docs/refiner.md describes each field."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -11,8 +11,6 @@ from datastore.common.settings import Settings
 from hpc.forecasting import config
 from hpc.forecasting.fitted import velocity_channels
 
-#: The frames before the first target in each of the authors' windows, however few of them the network is shown.
-PAPER_LEAD_IN = 5
 _MAX_LEVELS = _MAX_SUBSTEPS = 1000
 
 
@@ -84,11 +82,6 @@ class Config(config.ForecastRecipe):
             raise ValueError(f"evaluate.levels={self.evaluate.levels}, but training has {self.refine.levels} levels")
         return self
 
-    def fixed_settings(self) -> dict[str, Any]:
-        """The paper's recipes had no `data.lead_in` under format version 1, and their runs must still resume."""
-        settings = super().fixed_settings()
-        return settings | {"data.lead_in": None} if self.data.lead_in == PAPER_LEAD_IN else settings
-
     def region(self, store: Store) -> config.Region:
         shape, first = list(store.space), (store.meta.transposition or [0]).index(0)
         shape[first] = min(shape[first], self.data.layers or shape[first])
@@ -102,6 +95,6 @@ class Config(config.ForecastRecipe):
             raise InputError(
                 f"refine.divergence_free needs a velocity along every axis; {store.path} has {store.channels}"
             )
-        if self.refine.needs_spectrum and store.meta.masked:
+        if self.refine.needs_spectrum and config.has_missing_values(store):
             raise InputError(f"{store.path} has missing values, so no spectrum for the noise. Set refine.noise=white.")
         return count

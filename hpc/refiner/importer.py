@@ -16,10 +16,11 @@ from hpc.engine.metadata import DataDescription, Json
 from hpc.engine.method import Imported
 from hpc.engine.task import Weights
 from hpc.forecasting.fitted import Fitted, Inputs, even_axes
-from hpc.refiner.config import PAPER_LEAD_IN
 
 _CHANNELS = ["u", "v", "w", "p"]
 _NOISES = ("white", "kolmogorov", "divfree_white", "divfree_kolmogorov")
+#: The frames before the first target in each of the authors' windows, however few of them the network is shown.
+_LEAD_IN = 5
 #: What is known of the training data where no store is given.
 _UNKNOWN_DATA = DataDescription(kind="cubes", channels=_CHANNELS, periodic=[False] * 3, space=[128] * 3)
 
@@ -41,7 +42,7 @@ def read(checkpoint: Any, store: Store | None, stats: Path | None) -> Imported |
     if "REFINER_STEPS" not in config or "SIGMA_SCHEDULE" not in config or "net.final_conv.weight" not in weights:
         raise InputError("the checkpoint lacks final_conv, or REFINER_STEPS and SIGMA_SCHEDULE in its config")
     refine, layers = _refinement(config), config.get("TOTAL_Z_LAYERS")
-    sections = {"model": _network(weights), "refine": refine, "data": {"layers": layers, "lead_in": PAPER_LEAD_IN}}
+    sections = {"model": _network(weights), "refine": refine, "data": {"layers": layers, "lead_in": _LEAD_IN}}
     weights |= {name: torch.from_numpy(values).view(-1, 1, 1, 1) for name, values in (("mean", mean), ("std", std))}
     shadow = checkpoint.get("ema_shadow")
     data = _UNKNOWN_DATA if store is None else DataDescription.of(store)

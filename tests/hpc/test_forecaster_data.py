@@ -141,6 +141,15 @@ def test_simulated_vorticity_is_forecast_without_its_tangent(simulate, tmp_path)
     assert datastore.open(tmp_path / "ahead").meta.channels == store.meta.channels[:1]
 
 
+def test_the_exact_zeros_of_realpdes_runs_are_missing_cells(wake):
+    store = datastore.open(wake)
+    task, model = prepared(store, *TINY, *SHORT, "data.crop=null")
+    batch = task.batch(0, range(1))
+    frames = store.read(batch["samples"][0].target - 2, batch["samples"][0].target + 2)
+    assert (frames == 0).any() and np.array_equal(batch["window"][0].isnan(), frames == 0)
+    assert np.array_equal(model.forecast(frames[None, :2])[0, 0].isnan(), (frames[:2] == 0).all(0))
+
+
 def test_independent_items_are_refused(pictures, tmp_path):
     assert "time series" in refusal("train", "refiner/smoke", "--store", pictures, "--out", tmp_path / "run")
 
