@@ -189,7 +189,8 @@ def _from_version_1(path: Path) -> bool:
     """Version 1 left no receipts, so its pages and summaries are known by their form."""
     try:
         if path.suffix == ".html":
-            return _VERSION_1_PAGE.match(_head(path).decode(errors="replace")) is not None
+            begins = _VERSION_1_PAGE.match(_head(path).decode(errors="replace")) is not None
+            return begins and path.read_bytes().rstrip().endswith(b"</html>")
         if path.name == "summary.json":
             summary = json.loads(path.read_bytes())
             rows_fit = all({"labels", "n", "values", "spread"} <= row.keys() for row in summary["rows"])

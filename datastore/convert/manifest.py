@@ -15,7 +15,7 @@ from datastore.convert.source import Layout
 from datastore.convert.summaries import Receipt, Summary
 from datastore.format import splits
 from datastore.format.digests import array_digest
-from datastore.format.metadata import Provenance, StoreMetadata, Trajectory, axis_names
+from datastore.format.metadata import Provenance, StoreMetadata, axis_names
 from datastore.format.shards import ShardedArray
 from datastore.format.store import Store, split_attributes
 
@@ -109,7 +109,7 @@ def commit(
         transposition=layout.transposition,
         dt=layout.dt,
         time_unit=layout.time_unit,
-        trajectories=_trajectories(layout),
+        trajectories=layout.trajectories,
         classes=layout.classes,
         parameters=layout.parameters,
         **split_attributes(divided, split_origin, arrays),
@@ -122,15 +122,11 @@ def commit(
     return notes
 
 
-def _trajectories(layout: Layout) -> list[Trajectory]:
-    return list(map(Trajectory.model_validate, layout.trajectories))
-
-
 def _per_frame(layout: Layout) -> dict[str, Variable]:
     found = {}
     if layout.time is not None:
         found["time"] = Variable(("frame",), np.asarray(layout.time, np.float64), layout.time_unit)
-    if lengths := [len(trajectory.frames) for trajectory in _trajectories(layout)]:
+    if lengths := [len(trajectory.frames) for trajectory in layout.trajectories]:
         found["trajectory"] = Variable(("frame",), np.repeat(np.arange(len(lengths), dtype=np.int32), lengths))
     if layout.label is not None:
         found["label"] = Variable(("frame",), layout.label)
@@ -149,13 +145,13 @@ def _choose_splits(layout: Layout, old: Store | None) -> tuple[splits.Splits, st
         return layout.splits, _FROM_SOURCE, notes
     if layout.kind == "images" or (layout.label is not None and not layout.trajectories):
         return splits.stratified(layout.frames, layout.label), _STRATIFIED, notes
-    whole = [trajectory.frames for trajectory in _trajectories(layout)] or [range(layout.frames)]
+    whole = [trajectory.frames for trajectory in layout.trajectories] or [range(layout.frames)]
     return splits.by_time(whole), _BY_TIME, notes
 
 
 def _same_frames(layout: Layout, old: Store) -> bool:
     """Whether each frame has the same place as in `old`: the same trajectory, with the same parameters, and label."""
-    new = _trajectories(layout)
+    new = layout.trajectories
     if (layout.kind, layout.frames, len(new)) != (old.kind, len(old), len(old.meta.trajectories)):
         return False
     for ours, theirs in zip(new, old.meta.trajectories, strict=True):

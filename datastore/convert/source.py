@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datastore.format.metadata import Axis, Channel, Kind, axis_names, channel_by_name
+from datastore.format.metadata import Axis, Channel, Kind, Trajectory, axis_names, channel_by_name
 from datastore.format.shards import crop
 from datastore.format.splits import Splits
 from datastore.format.store import Store
@@ -36,7 +36,7 @@ class Layout:
     label: np.ndarray | None = None
     classes: list[str] | None = None
     #: If there are none, gaps in `time` separate them.
-    trajectories: list[Any] = field(default_factory=list)
+    trajectories: list[Trajectory] = field(default_factory=list)
     #: The source's own splits, if it has any.
     splits: Splits | None = None
     parameters: dict[str, Any] = field(default_factory=dict)

@@ -93,14 +93,6 @@ class Trajectory(Record):
     stop: int
     parameters: dict[str, Parameter] = {}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_version_1(cls, entry: Any) -> Any:
-        if not isinstance(entry, dict) or "frames" not in entry:
-            return entry
-        parameters = {key: value for key, value in entry.items() if key != "frames"}
-        return {"start": entry["frames"][0], "stop": entry["frames"][1], "parameters": parameters}
-
     @field_validator("parameters", mode="before")
     @classmethod
     def _as_json_holds_them(cls, parameters: dict[str, Any]) -> dict[str, Any]:

@@ -85,19 +85,19 @@ def stratified(items: int, labels: np.ndarray | None, fractions: Sequence[float]
     }
 
 
-def by_parameter(trajectories: Sequence[Any], val: Sequence[str], test: Sequence[str]) -> Splits:
+def by_parameter(trajectories: Sequence[Trajectory], val: Sequence[str], test: Sequence[str]) -> Splits:
     """Holds out whole trajectories that match any `key=value[,value...]`. One that matches both goes to test."""
     held_out = {"val": matching(trajectories, val), "test": matching(trajectories, test)}
     result: Splits = {name: [] for name in NAMES}
     for index, entry in enumerate(trajectories):
         name = next((name for name in ("test", "val") if index in held_out[name]), "train")
-        result[name].append(Trajectory.model_validate(entry).frames)
+        result[name].append(entry.frames)
     return result
 
 
-def matching(trajectories: Sequence[Any], conditions: Sequence[str]) -> set[int]:
+def matching(trajectories: Sequence[Trajectory], conditions: Sequence[str]) -> set[int]:
     """The trajectories that match any condition. A value that matches none is an error."""
-    described = [{"index": i, **Trajectory.model_validate(entry).parameters} for i, entry in enumerate(trajectories)]
+    described = [{"index": i, **entry.parameters} for i, entry in enumerate(trajectories)]
     chosen: set[int] = set()
     for condition in conditions:
         key, _, values = condition.partition("=")

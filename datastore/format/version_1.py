@@ -9,7 +9,7 @@ from crc32c import crc32c
 
 from datastore.common.atomic_io import value_digest
 from datastore.format.digests import array_digest
-from datastore.format.metadata import Axis, StoreMetadata, axis_names, channel_by_name
+from datastore.format.metadata import Axis, StoreMetadata, Trajectory, axis_names, channel_by_name
 
 _CHUNK_BYTES, _SHARD_BYTES = 64 << 10, 128 << 20
 
@@ -20,7 +20,11 @@ def migrate(attributes: dict[str, Any], space: Sequence[int]) -> StoreMetadata:
     per_axis = zip(axis_names(len(space)), space, attributes["spacing"], attributes["periodic"], strict=True)
     axes = [Axis(name=name, size=size, spacing=spacing, periodic=wraps) for name, size, spacing, wraps in per_axis]
     channels = [channel_by_name(name, attributes["kind"]) for name in attributes["channels"]]
-    return StoreMetadata.model_validate(kept | {"axes": axes, "channels": channels})
+    trajectories = []
+    for entry in attributes["trajectories"]:
+        parameters = {key: value for key, value in entry.items() if key != "frames"}
+        trajectories.append(Trajectory(start=entry["frames"][0], stop=entry["frames"][1], parameters=parameters))
+    return StoreMetadata.model_validate(kept | {"axes": axes, "channels": channels, "trajectories": trajectories})
 
 
 def content(
