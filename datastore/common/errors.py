@@ -16,3 +16,7 @@ class Stopped(Exception):
         super().__init__(message)
         #: Finished units (steps, shards, items), so that a scheduler can tell whether restarts get anywhere.
         self.progress = progress
+
+    def __reduce__(self) -> tuple[type["Stopped"], tuple[str, int]]:
+        """Ranks pass it to each other as a pickle."""
+        return type(self), (str(self), self.progress)

@@ -59,9 +59,6 @@ class WriteOptions:
     compress: bool = False
 
 
-Job = WriteOptions
-
-
 class Written(NamedTuple):
     """The number of shards of `fields` that a call wrote, and what the user should know about it."""
 

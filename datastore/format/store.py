@@ -102,16 +102,6 @@ class Store:
         self.periodic = [axis.periodic for axis in self.meta.axes]
         self.dt = self.meta.dt
 
-    @property
-    def attrs(self) -> dict[str, Any]:
-        runs = [{"frames": [run.start, run.stop], **run.parameters} for run in self.meta.trajectories]
-        flat = {key: getattr(self, key) for key in ("channels", "roles", "spacing", "periodic")}
-        return (
-            self.meta.model_dump(mode="json")
-            | flat
-            | {"trajectories": runs, "content": self.meta.content or self.meta.values_digest}
-        )
-
     def __len__(self) -> int:
         return self.shape[0]
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.server
 import os
+import pickle
 import random
 import signal
 import socket
@@ -15,6 +16,7 @@ import pytest
 
 import datastore
 from datastore import InputError
+from datastore.common.errors import Stopped
 from datastore.convert import writer
 from datastore.convert.fetch import Remote, fetch
 from tests.commands import refusal, run_json
@@ -95,6 +97,11 @@ def test_a_repair_from_a_source_with_other_values_changes_nothing(tmp_path):
     store.fields.file(0).unlink()
     assert "no longer gives the values" in refusal("data", "convert", source, store.path)
     assert not store.fields.file(0).exists()
+
+
+def test_a_stop_can_be_passed_between_ranks():
+    passed = pickle.loads(pickle.dumps(Stopped("stopped", 3)))
+    assert (str(passed), passed.progress) == ("stopped", 3)
 
 
 def test_bad_input_on_one_mpi_rank_ends_all(tmp_path):
