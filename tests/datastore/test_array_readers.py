@@ -173,7 +173,7 @@ def test_fields_and_counts_with_the_names_of_coordinates(tmp_path):
     assert eddyline.convert(weather.isel(time=0), tmp_path / "b").channels == ["t", "z"]
     foreign.scipy.io.savemat(tmp_path / "a.mat", {"w": PLANE[:, 0], "nx": 9, "nt": 6, "dt": 0.5, "dx": 2.0, "Re": 40})
     store = eddyline.convert(tmp_path / "a.mat", tmp_path / "c", dims="t,y,x")
-    assert (store.dt, store.spacing, parameters(store)) == (0.5, [1, 2], [{"name": "a", "re": 40}])
+    assert (store.dt, store.spacing, parameters(store)) == (0.5, [1, 2], [{"re": 40}])
 
 
 def test_a_mark_in_double_precision_finds_single_precision_values(tmp_path):
@@ -337,6 +337,10 @@ def test_inspect_gives_a_command_that_works(tmp_path, monkeypatch):
     (tmp_path / "other" / "a.vtk").write_text("# vtk DataFile")
     assert "eddyline data inspect other" in refusal("data", "convert", "other", "t")
     assert "1 .vtk" in run("data", "inspect", "other").stdout
+
+
+def test_inspect_knows_the_layout_of_the_fno_papers(sources):
+    assert run_json("data", "inspect", sources[foreign.mat][0])["command"].endswith("--dims n,x,y,t")
 
 
 def _staggered(folder):

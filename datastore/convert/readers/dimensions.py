@@ -144,6 +144,8 @@ def likely(container: Container, one_of_many: bool) -> str:
         letter = letter_of(variable.leaf)
         if letter in ("t", "z", "y", "x") and letter not in axes and shape.count(variable.size) == 1:
             axes[shape.index(variable.size)] = letter
+    if container.format == "mat" and axes == ["?", "?", "?", "t"]:
+        return "nxyt"  # as the FNO papers have it
     few = [axis for axis in (-1, 1, 0) if shape[axis] <= 4 and axes[axis] == "?"]
     if few and len(shape) > 2:
         axes[few[0]] = "c"
@@ -152,7 +154,5 @@ def likely(container: Container, one_of_many: bool) -> str:
         wanted = "zyx"[-rest:]
     else:
         wanted = {2: "yx", 3: "tyx", 4: "tzyx"}.get(rest, "ntzyx")
-    if rest == 4 and container.format == "mat" and "z" not in axes and axes[0] != "t":
-        wanted = "nxyt"  # as the FNO papers have it
     unused = iter(letter for letter in wanted if letter not in axes)
     return "".join([next(unused, "?") if letter == "?" else letter for letter in axes])

@@ -18,7 +18,8 @@ Picks = dict[str, list[str] | None]
 
 #: Numbers in a file that describe the file or the solver's progress, and not the flow.
 _NOT_A_PARAMETER = re.compile(
-    r"t|time|d[txyz]|n_?[txyz]|it|iter(ation)?|step|cycle|frame|index|seed|_.*|.*version.*|matlab_.*", re.IGNORECASE
+    r"t|time|d[txyz]|n_?[txyz]|it|iter(ation)?|step|cycle|frame|index|seed|_.*|.*(version|format).*|matlab_.*",
+    re.IGNORECASE,
 )
 _STANDARD_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 

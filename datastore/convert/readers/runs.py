@@ -183,4 +183,6 @@ def assemble(files: Sequence[Contents], dt: float | None) -> list[Run]:
             run.parameters = {"name": run.name, **run.parameters, **named_parameters(members[0])}
             run.split = split_of.get(run.path)
         runs += found
+    if len(runs) == 1:  # there is nothing to tell it from, and the same values should give the same store
+        del runs[0].parameters["name"]
     return sorted(runs, key=lambda run: naming.split_rank(run.split))
