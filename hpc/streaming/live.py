@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..nets.fno import FNO
+from ..nets.precision import without_tf32
 from .adapters import E033, Adaptation, Adapter, BoundedForecast, FineTuning, Prediction
 from .calibrated import Calibrated
 from .predictor import Predictor
@@ -88,6 +89,7 @@ class Stream:
         self.loss: float | None = None
 
     @torch.no_grad()
+    @without_tf32()
     def step(self, window: Any, revealed: Any = None) -> BoundedForecast:
         """The window after `window`, an array or tensor of (time, row, column, u and v), all in physical units.
 

@@ -149,4 +149,4 @@ def _maps(forecast: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """One window's share of `Replayed.maps`, with NaN where the truth is missing throughout."""
     known = scores.known_in(truth)
     statistics = (scores.mean_and_energy(np.where(known, x, 0), known) for x in (truth, forecast))
-    return np.where(known.any(0)[..., 0], [[energy, mean[..., 0]] for mean, energy in statistics], np.nan)
+    return np.where(known[..., 0].any(0), [[energy, mean[..., 0]] for mean, energy in statistics], np.nan)

@@ -10,8 +10,8 @@ from datastore.common.settings import Settings
 from hpc.engine.config import Recipe
 
 SamplerName = Literal["euler", "heun", "taylor2", "verlet", "dopri5", "multistep"]
-#: A size far beyond any in use, so that a slip of the keyboard is refused before it fills the memory.
-_MOST_CHANNELS = 4096
+#: Sizes far beyond any in use, so that a slip of the keyboard is refused before it fills the memory.
+_MOST_CHANNELS, _MOST_WEIGHTS = 4096, 4 * 10**9
 #: A set of fewer points than this is learned by heart, unless they get this jitter, in standard deviations.
 _FEW_POINTS, _JITTER = 1000, 0.03
 
@@ -32,6 +32,10 @@ class Network(Settings):
     head_channels: PositiveInt = 64
     dropout: float = Field(0.0, ge=0, lt=1)
     conditional: bool = False
+
+    def unet_weights(self) -> int:
+        """At least this many: each level has 2·blocks + 1 blocks, of two 3×3 convolutions."""
+        return sum((2 * self.blocks + 1) * 2 * 9 * (self.width * multiplier) ** 2 for multiplier in self.multipliers)
 
 
 class Bridge(Settings):
@@ -115,8 +119,8 @@ class Config(Recipe):
             raise InputError(f"{store.path} has a grid of {store.space}, and VTV-FM takes only 2D fields")
         if "tangent" in store.roles and store.roles[1:] != ["tangent"]:
             raise InputError(f"{store.path} must have the snapshot as its first channel, and its tangent as the other")
-        if store.space and network.width * max(network.multipliers) > _MOST_CHANNELS:
-            raise InputError(f"model.width × model.multipliers may be at most {_MOST_CHANNELS} channels")
+        if store.space and network.unet_weights() > _MOST_WEIGHTS:
+            raise InputError(f"model.width, model.multipliers and model.blocks make over {_MOST_WEIGHTS:,} weights")
         if store.space and network.width % network.groups:
             raise InputError(f"model.width={network.width} must be a multiple of model.groups={network.groups}")
         if network.conditional and not store.meta.classes:

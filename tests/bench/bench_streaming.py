@@ -36,7 +36,7 @@ def streaming(scratch):
     exact = Tuned("streaming/e033", store, "train.batch=1")
     ratio("FNO training step, torch.float32", *interleaved(exact.step, plain_step, repeats=9, warm=4))
     for trainer in (tuned, exact):  # a live forecaster has no loader threads beside it
-        trainer.feed.close()
+        trainer.close()
     torch.save(net.state_dict(), scratch / "fno.pt")
     import_checkpoint(scratch / "fno.pt", scratch / "run", None, None)
     expected = np.array(list(plain.e033(net.eval(), ORGANISERS, windows[:-1])))

@@ -159,6 +159,16 @@ def test_bad_windows_get_valid_bounds_and_poison_nothing(model, wake, adapter):
     assert all(torch.equal(x, later[0]) for x in later)
 
 
+def test_a_stream_never_computes_in_tf32(model, wake):
+    stream, seen = model.stream(adapter="whole_model"), set()
+    weight = next(stream._predictor.last_layer().parameters())
+    weight.register_hook(lambda _: seen.add(torch.backends.cudnn.conv.fp32_precision))
+    with torch.backends.cudnn.flags(allow_tf32=True):
+        for window in windows_of(wake, 0, (12, 16))[:2]:
+            stream.step(window)
+    assert seen == {"ieee"}
+
+
 def intervals_on_noise(errors, noise, windows=20):
     """The last half-widths around a perfect forecast, and the share of values that each window's intervals held."""
     torch.manual_seed(0)
