@@ -86,8 +86,13 @@ def prepare(folder: JobFolder, plan: Plan) -> list[str]:
         raise InputError(
             f"Slurm cannot write logs under {str(folder.path)!r}: no %, quote, \\ or line break. Pass another --dir."
         )
-    site = Site.ask(lambda what: call(plan.profile, "scontrol", "--all", "--oneliner", "show", what))
-    limit, scripts = _array_limit(plan.profile), []
+    config = _config(plan.profile)
+
+    def listing(what: str) -> str:
+        hidden = re.search(rf"^PrivateData\s*=.*\b{what}\b", config, re.M)
+        return "" if hidden else call(plan.profile, "scontrol", "--all", "--oneliner", "show", what)
+
+    site, limit, scripts = Site.ask(listing), _array_limit(config), []
     for stage in plan.stages:
         stage.resources = site.fit(stage.resources)
         executor = _executor(folder, plan, stage)
@@ -100,8 +105,12 @@ def prepare(folder: JobFolder, plan: Plan) -> list[str]:
     return scripts
 
 
-def _array_limit(profile: Profile) -> int:
-    limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", call(profile, "scontrol", "show", "config"))
+def _config(profile: Profile) -> str:
+    return call(profile, "scontrol", "show", "config")
+
+
+def _array_limit(config: str) -> int:
+    limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)
     return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_LIMIT))
 
 
@@ -109,7 +118,7 @@ def queue(folder: JobFolder, wanted: list[Task], active: list[Task]) -> None:
     """Submits `wanted` stage by stage. Each waits for the new and the still `active` tasks of the stages before it."""
     for task in wanted:
         folder.forget(task)
-    limit, ids = _array_limit(folder.plan.profile), folder.ids()
+    limit, ids = _array_limit(_config(folder.plan.profile)), folder.ids()
     awaited = {stage: [ids[task.name] for task in active if task.stage == stage] for stage in folder.stages}
     for stage in folder.plan.stages:
         names = [task.name for task in wanted if task.stage == stage.name]

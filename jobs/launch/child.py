@@ -14,6 +14,7 @@ from typing import Any
 from hpc.engine.stop import SIGNALS
 from jobs.launch import outcome
 from jobs.launch.outcome import Outcome
+from jobs.launch.stopping import LAUNCHER_MARKS
 
 #: -P keeps the working folder off the import path, where a user's own jobs.py would shadow ours.
 PYTHON = [sys.executable, "-P"]
@@ -56,7 +57,8 @@ class Child:
     ) -> None:
         self.name, self._report = name, report
         report.unlink(missing_ok=True)
-        environment = {**os.environ, **finding_eddyline(), **variables, outcome.VARIABLE: str(report), _TETHERED: "1"}
+        inherited = {name: value for name, value in os.environ.items() if name not in LAUNCHER_MARKS}
+        environment = {**inherited, **finding_eddyline(), **variables, outcome.VARIABLE: str(report), _TETHERED: "1"}
         # The child inherits this mask, so a signal that comes before it has a handler waits instead of killing it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 import psutil
@@ -16,7 +16,7 @@ from hpc.engine.stop import SIGNALS, Stop
 from jobs.launch.limits import count
 
 #: torchrun and the deepspeed launcher each set one of these for their ranks.
-_LAUNCHER_MARKS = {"TORCHELASTIC_RUN_ID", "CROSS_RANK"}
+LAUNCHER_MARKS = {"TORCHELASTIC_RUN_ID", "CROSS_RANK"}
 
 
 def minutes(text: str) -> float:
@@ -37,10 +37,11 @@ class _LauncherStop(Stop):
         super().__init__(deadline)
         # A shell script may stand between the launcher and this process.
         self._launched = psutil.Process()
-        for parent in self._launched.parents():
-            if parent.uids() != self._launched.uids() or _LAUNCHER_MARKS.isdisjoint(parent.environ()):
-                break
-            self._launched = parent
+        with suppress(psutil.AccessDenied):  # another user's process is not ours to follow
+            for parent in self._launched.parents():
+                if LAUNCHER_MARKS.isdisjoint(parent.environ()):
+                    break
+                self._launched = parent
         self._launcher = self._launched.ppid()
 
     def reason(self, needed: float = 0) -> str | None:
@@ -70,7 +71,7 @@ def armed(time_limit: str | None = None) -> Iterator[Stop]:
     """Turns the stop signals into a flag, with the earlier of the user's deadline and Slurm's (given from 23.02)."""
     deadlines = [count("SLURM_JOB_END_TIME"), time.time() + 60 * minutes(time_limit) if time_limit else None]
     deadline = min(filter(None, deadlines), default=None)
-    stop = Stop(deadline) if _LAUNCHER_MARKS.isdisjoint(os.environ) else _LauncherStop(deadline)
+    stop = Stop(deadline) if LAUNCHER_MARKS.isdisjoint(os.environ) else _LauncherStop(deadline)
     if not _in_main_thread():
         yield stop
         return

@@ -11,10 +11,11 @@ from jobs.cluster.folder import JobFolder
 from jobs.cluster.plan import Task
 from jobs.report import summary, tables
 from jobs.specs.base import Job, Place, Result
-from jobs.specs.inference import EvaluateJob
 
 
 def _merge_parts(folder: JobFolder, task: Task, path: Path) -> None:
+    from jobs.specs.inference import EvaluateJob
+
     if task.job:  # the parts that an earlier release left cannot be merged by this one
         with chdir(folder.plan.cwd):
             EvaluateJob.from_saved(task.job).merge(path)
