@@ -1,5 +1,1 @@
 """Processes: where this one stands among its ranks, what stops it, and how it starts and hears from others."""
-
-from jobs.launch.environment import slurm_port
-
-__all__ = ["slurm_port"]

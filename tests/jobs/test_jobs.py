@@ -108,3 +108,7 @@ def test_a_plan_from_a_later_release_or_another_tool_is_refused(tmp_path):
     (tmp_path / "plan.json").write_text('{"steps": []}')
     assert "not the plan of an Eddyline job" in refusal("cancel", tmp_path)
     assert "choose a new folder" in refusal("demo", "--out", tmp_path)
+
+
+def test_a_job_folder_of_format_1_is_retried_from_its_command_lines(format_1):
+    assert "s.zarr does not exist" in refusal("retry", format_1 / "local", "--wait")
