@@ -103,6 +103,6 @@ def _errors(runs: Runs, channels: slice) -> dict[str, float]:
         "vrmse": _weighted(part["vrmse"], part["frames"]),
         "rmse": np.sqrt(_weighted(part["mse"], valid)),
         "mae": _weighted(part["mae"], valid),
-        "rel_l2": _weighted(relative, valid.any(1)),
+        "rel_l2": _weighted(relative, np.sign(valid.sum(1))),
         "ssim": _weighted(part["ssim"], part["frames"]),
     }

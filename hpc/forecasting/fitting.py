@@ -115,7 +115,10 @@ class Fitter:
             self._notes.append("The solver prior is off: the weights of --init were trained without one.")
             return None
         if not (velocity and whole_box and min(grid.shape) >= _SMALLEST_BOX) or series.masked:
-            self._notes.append("The solver prior is off: it needs a velocity throughout a periodic, even grid.")
+            self._notes.append(
+                "The solver prior is off: it needs a velocity without gaps, on an even grid that wraps along every axis "
+                f"and has at least {_SMALLEST_BOX} points along each."
+            )
             return None
         targets = spread(self._targets, 4)[1:3] or spread(self._targets, 1)
         windows = [self._read(frame - 1, self._recipe.model.horizon + 1).to(self._start.device) for frame in targets]
@@ -231,7 +234,7 @@ class Fitter:
             region = tuple(slice(low, low + n) for low, n in zip(corner, block, strict=True))
             steps.append((torch.from_numpy(series.read(frame - 1, 2, region)) - self._mean) / self._std)
             fields = series.conditions(inputs, store.trajectory_of(frame))[: len(inputs.constants)]
-            constants.append(torch.from_numpy(fields[(..., *region)].copy()))
+            constants.append(torch.from_numpy(fields[:, *region].copy()))
         pairs = self._distant_pairs(inputs)
         distant = [torch.stack([symmetry_fit.coarsened(self._standard(f, 1)[0]) for f in pair]) for pair in pairs]
         independent = all(store.trajectory_of(a) != store.trajectory_of(b) for a, b in pairs)

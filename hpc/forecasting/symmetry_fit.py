@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, adaptive_avg_pool3d
 
-from datastore.format.metadata import Channel
+from datastore.format.metadata import Channel, grouped
 from hpc.forecasting.fitted import Orientation, Symmetries
 from hpc.forecasting.grid import Grid
 from hpc.forecasting.masks import filled
@@ -54,7 +54,7 @@ class Evidence:
 def coarsened(frame: Tensor) -> Tensor:
     """A standardised (channel, *space), averaged onto a small grid."""
     dims = frame.ndim - 1
-    pool = adaptive_avg_pool2d if dims == 2 else adaptive_avg_pool3d
+    pool: Callable[..., Tensor] = adaptive_avg_pool2d if dims == 2 else adaptive_avg_pool3d
     return pool(filled(frame, dims), [min(n, 2 * BLOCK_SIDE[dims]) for n in frame.shape[1:]])
 
 
@@ -131,15 +131,16 @@ class _Law:
         middle, change = steps.mean(1), steps[:, 1] - steps[:, 0]
         slopes = torch.cat([middle.roll(-1, dim) - middle.roll(1, dim) for dim in dims], 1)
         curvatures = torch.cat([middle.roll(-1, dim) + middle.roll(1, dim) - 2 * middle for dim in dims], 1)
-        vectors = [index for index, channel in enumerate(channels) if channel.role == "vector"]
-        carriers = middle[:, vectors] if vectors else _potential_gradients(middle[:, :_MOST_CARRIERS])
+        vectors = grouped(channels, "vector")
+        velocity = list((vectors.get("velocity") or next(iter(vectors.values()), {})).values())
+        carriers = middle[:, velocity] if velocity else _potential_gradients(middle[:, :_MOST_CARRIERS])
         advection = (carriers[:, :, None] * slopes[:, None]).flatten(1, 2)
         terms = torch.cat([torch.ones_like(middle[:, :1]), constants, middle, slopes, curvatures, advection, change], 1)
         inside = (..., *(slice(1, -1) if terms.shape[dim] > 2 else slice(None) for dim in dims))
         rows = terms[inside].movedim(1, -1).flatten(0, -2)
         rows = rows[rows.isfinite().all(1)].double()
         self._products, self._points, self._channels = (rows.T @ rows).numpy(), len(rows), len(channels)
-        self._change = self._products.diagonal()[-self._channels :] + np.finfo(float).tiny
+        self._change = self._products.diagonal()[-self._channels :]
 
     def _residual(self, products: np.ndarray) -> np.ndarray:
         """Each channel's sum of squared errors. A little ridge keeps terms that are only rounding out of the fit."""
@@ -153,8 +154,9 @@ class _Law:
         return len(self._products) / max(1, self._points)
 
     def explained(self) -> np.ndarray:
-        """The share of each channel's change that the law explains, beyond chance."""
-        return (self._change - self._residual(self._products)) / self._change - self._chance()
+        """The share of each channel's change that the law explains, beyond chance. It is 0 without change."""
+        explained = self._change - self._residual(self._products)
+        return explained / np.maximum(self._change, np.finfo(float).tiny) - self._chance()
 
     def agrees_with(self, other: "_Law") -> bool:
         """Whether one law explains the samples of both nearly as well as their own laws do (Chow's test)."""

@@ -49,8 +49,9 @@ class ForecastTask(Task[RecipeT, ModelT], Generic[RecipeT, ModelT]):
             self.recomputations = ("none", "norms", "blocks")
         #: Each training window's first frame to be forecast.
         self.targets = recipe.first_targets(store, "train", recipe.data.rounds)
-        held_out = recipe.first_targets(store, "val", 1, recipe.model.horizon) if "val" in store.meta.splits else []
-        self._held_out = spread(held_out, _VALIDATION_WINDOWS)
+        self._held_out: list[int] = []
+        if "val" in store.meta.splits:
+            self._held_out = spread(recipe.first_targets(store, "val", 1, recipe.model.horizon), _VALIDATION_WINDOWS)
         self.validations = len(self._held_out)
         if not self.validations:
             self.notes.append(

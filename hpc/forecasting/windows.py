@@ -81,10 +81,10 @@ class Windows:
             frames = self._loader.window(sample.target - history, history + rounds * horizon, sample.region)
             windows.append(torch.from_numpy(self._series.select(frames, self._zero)))
             whole = self._conditions(self._series.store.trajectory_of(sample.target))
-            conditions.append(torch.from_numpy(whole[(..., *sample.region)]))
+            conditions.append(torch.from_numpy(whole[:, *sample.region]))
         batch = {"window": _stacked(windows), "conditions": _stacked(conditions)}
         if all(sample.target in self._solutions for sample in samples):
-            batch["solved"] = _stacked([self._solutions[sample.target][(..., *sample.region)] for sample in samples])
+            batch["solved"] = _stacked([self._solutions[sample.target][:, :, *sample.region] for sample in samples])
         return batch
 
     def solved(self, model: Forecaster, sample: Sample) -> Tensor:
@@ -100,7 +100,7 @@ class Windows:
             solved = batch[0]
             if solved.nbytes * (len(self._solutions) + 1) <= self._room:
                 self._solutions[sample.target] = solved.cpu()
-        return solved[(..., *sample.region)].to(model.device)
+        return solved[:, :, *sample.region].to(model.device)
 
 
 def _stacked(parts: list[Tensor]) -> Tensor:

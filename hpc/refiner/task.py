@@ -38,7 +38,7 @@ class RefinerTask(ForecastTask[Config, Refiner]):
 
     def gather(self, samples: list[Sample], rounds: int) -> Batch:
         chance, tau = np.array([sample.uniforms for sample in samples]).T
-        levels = np.cumsum(self.recipe.refine.level_odds()[:-1]).searchsorted(chance, "right")
+        levels = np.digitize(chance, np.cumsum(self.recipe.refine.level_odds()[:-1]))
         return super().gather(samples, rounds) | self._levels(levels, tau)
 
     def largest_batch(self, samples: int) -> Batch:

@@ -129,8 +129,9 @@ def test_vorticity_is_reflected_only_if_the_store_says_that_it_changes_sign(tmp_
 
 
 def test_noise_shows_no_symmetry(tmp_path):
-    noise = np.random.default_rng(0).standard_normal((20, 2, 16, 16), np.float32)
-    assert len(orientations_of(stored(tmp_path / "s", noise, "uv"))[0]) == 1
+    noise = np.random.default_rng(0).standard_normal((20, 3, 16, 16), np.float32)
+    noise[:, 2] = 1  # a channel that never changes is no evidence either
+    assert len(orientations_of(stored(tmp_path / "s", noise, "uvT"))[0]) == 1
 
 
 @pytest.mark.parametrize(("flow", "settings", "gain"), [("fit", {"spinup": 1}, 1), ("tgv", {"spinup": 2}, 0)])
