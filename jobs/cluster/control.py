@@ -15,6 +15,7 @@ from jobs.output import cell
 _PATIENCE_SECONDS = 3600
 #: The time between two questions grows by this share of the time waited so far.
 _BACK_OFF = 0.1
+_PROGRESS_SECONDS = 10
 
 
 def retry(folder: JobFolder) -> list[str]:
@@ -76,19 +77,24 @@ class _Follower:
 
 def wait(folder: JobFolder) -> list[TaskState]:
     """Follows the tasks until none is active, and prints what changes to standard error."""
-    follower, shown = _Follower(folder), dict[str, str]()
+    follower, shown, progress_due = _Follower(folder), dict[str, str](), 0.0
     while True:
         tasks = follower.states()
+        if show_progress := time.monotonic() >= progress_due:
+            progress_due = time.monotonic() + max(_PROGRESS_SECONDS, follower.interval())
         for found in tasks:
-            row = describe(found)
-            line = cell({key: value for key, value in row.items() if key not in ("task", "stage", "eta")})
-            if shown.get(found.task.name) != line and (found.state != "pending" or len(tasks) == 1):
-                eta = f"; ETA {row['eta']}" if "eta" in row else ""
-                print(f"{found.task.name}: {line}{eta}", file=sys.stderr, flush=True)
-            shown[found.task.name] = line
+            is_news = shown.get(found.task.name) != found.state + found.why
+            if (is_news and (found.state != "pending" or len(tasks) == 1)) or (show_progress and _trains(found)):
+                row = {key: value for key, value in describe(found).items() if key not in ("task", "stage")}
+                print(f"{found.task.name}: {cell(row)}", file=sys.stderr, flush=True)
+            shown[found.task.name] = found.state + found.why
         if overall(tasks) not in ACTIVE:
             return tasks
         time.sleep(follower.interval() / 4)  # the tasks' own records cost the scheduler nothing
+
+
+def _trains(found: TaskState) -> bool:
+    return found.state == "running" and found.task.run is not None
 
 
 def raise_unless_done(folder: JobFolder, tasks: Sequence[TaskState]) -> None:
