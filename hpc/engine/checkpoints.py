@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -26,9 +27,14 @@ class Checkpointer:
         self._pool = ThreadPoolExecutor(1, "save")
         self._pending: Future[None] | None = None
         self._snapshot: dict[str, Weights] = {}
+        self._trained: Collection[str] = ()
 
-    def reserve(self, parts: dict[str, Weights]) -> None:
-        """Sets aside buffers like these tensors, in the background. Touching fresh memory costs more than a copy."""
+    def reserve(self, parts: dict[str, Weights], trained: Collection[str]) -> None:
+        """Sets aside buffers like these tensors, in the background, since touching fresh memory costs more than a copy.
+
+        `trained` names the model's tensors that must stay finite. Others, such as an attention mask, need not.
+        """
+        self._trained = trained
 
         def allocate() -> None:
             for part, tensors in parts.items():
@@ -71,7 +77,7 @@ class Checkpointer:
             write_manifest(run.checkpoint(step), state, run.manifest(step).files)
         else:
             for name, tensor in self._snapshot["model"].items():
-                if not np.isfinite(tensor.numpy()).all():
+                if name in self._trained and not np.isfinite(tensor.numpy()).all():
                     raise Failure(f"{name} overflowed by step {step}, so no checkpoint was written. Lower train.lr.")
             metadata = self._metadata.model_copy(update={"step": step})
             with atomic_io.replacing(run.checkpoint(step)) as scratch:

@@ -5,7 +5,7 @@ is its *experiment*: the runs of one experiment may be averaged, and no others. 
 values, in whatever store it lies.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,22 +20,29 @@ from hpc.engine.metadata import Json, read_metadata, read_trained_frames
 from hpc.engine.run import Parent, Run, RunRecord, parse_reference, run_holding
 
 
-def experiment(record: RunRecord) -> str:
-    """A digest that the runs share which differ only in their seeds, and in those of the runs before them."""
+def definition(record: RunRecord, visited: Collection[str] = ()) -> str:
+    """A digest of a run's recipe, data and parent, without any seed. It stays the same for the run's life."""
+    if record.definition:
+        return record.definition
     settings = fixed_settings(record.recipe)
     settings.pop("seed", None)
-    parent = record.parent.experiment if record.parent else _named_parent(record)
-    return value_digest([settings, record.model_dump()["identity"], parent, record.steps])
+    parent = record.parent.experiment if record.parent else _named_parent(record, visited)
+    return value_digest([settings, record.model_dump()["identity"], parent])
 
 
-def _named_parent(record: RunRecord) -> str | None:
+def experiment(record: RunRecord) -> str:
+    """A digest that the runs share which differ only in their seeds, and in those of the runs before them."""
+    return value_digest([definition(record), record.steps])
+
+
+def _named_parent(record: RunRecord, visited: Collection[str]) -> str | None:
     """Version 1 recorded only the name of a parent, which says no more than what now lies there."""
     if record.init is None:
         return None
     run, choice = parse_reference(record.init)
-    if not run.exists():
+    if not run.exists() or record.init in visited:
         return record.init
-    return value_digest([experiment(run.record.model_copy(update={"init": None})), choice])
+    return value_digest([definition(run.record, {*visited, record.init}), run.record.steps, choice])
 
 
 def weights_experiment(weights: Path, choice: str | None) -> str:
@@ -64,8 +71,15 @@ def changes(old: Json, new: Json, prefix: str = "") -> list[str]:
     return [f"{prefix}{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
 
 
+def metadata_digest(store: Store) -> str:
+    """Of all that a store says of itself, the digests of its files included."""
+    return value_digest(store.meta.model_dump(mode="json"))
+
+
 def store_changes(record: RunRecord, store: Store) -> list[str]:
     """How a store differs from the one that a run recorded, if it recorded one."""
+    if record.store_metadata == metadata_digest(store):
+        return []
     if isinstance(record.identity, StoreIdentity):
         return changes(record.identity.model_dump(), store.identity().model_dump(), "store.")
     return changes(record.identity, store.version_1_identity(), "store.") if record.identity else []

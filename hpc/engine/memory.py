@@ -16,7 +16,7 @@ from hpc.engine.config import Recipe
 from hpc.engine.model import Model
 from hpc.engine.process_group import ProcessGroup
 from hpc.engine.task import Task
-from hpc.engine.trial import Trials
+from hpc.engine.trial import Trials, model_bytes
 
 #: Shares of a node's memory and of a GPU's, unless engine.cache_gb and engine.memory_gb say otherwise. The rest of a
 #: GPU is for CUDA's context, NCCL's buffers and cuDNN's workspace.
@@ -85,9 +85,8 @@ def weights_within(limit: float) -> Iterator[None]:
 
 
 def _fixed_bytes(recipe: Recipe, model: Model, group: ProcessGroup) -> float:
-    whole = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     trained = sum(parameter.nbytes for parameter in trainable(model).values())
-    saved = (2 if recipe.train.ema else 1) * whole + len(state_keys(recipe.train)) * trained
+    saved = (2 if recipe.train.ema else 1) * model_bytes(model) + len(state_keys(recipe.train)) * trained
     fixed: float = saved + trained  # the gradient
     if recipe.engine.backend == "deepspeed":
         fixed += 2 * trained / group.size  # its own copy of a share of the weights, and of their gradient

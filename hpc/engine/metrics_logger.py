@@ -15,6 +15,7 @@ from datastore.common.atomic_io import value_digest
 from datastore.common.locking import check_locks
 from datastore.common.progress import Progress
 from hpc.engine.request import Request
+from hpc.engine.run import Run
 
 #: Dashboards get at most one point in this time; writing one costs as much as a small model's whole step.
 _DASHBOARD_SECONDS = 0.5
@@ -65,7 +66,7 @@ class MetricsLogger:
         if recipe.engine.wandb:
             import wandb
 
-            identity = value_digest([str(run.path.resolve()), request.store.identity().digest(), recipe.seed])
+            identity = value_digest([str(run.path.resolve()), Run(run.path).record.definition, recipe.seed])
             settings: dict[str, Any] = {"name": run.path.name, "dir": run.path, "id": identity, "resume": "allow"}
             self._wandb = wandb.init(project=recipe.engine.wandb, config=recipe.model_dump(), **settings)
             self._wandb.define_metric("*", step_metric="step")

@@ -8,8 +8,10 @@ from pathlib import Path
 from datastore import InputError
 from hpc.engine import run_files
 from hpc.engine.checkpoints import publish
+from hpc.engine.metadata import read_metadata
 from hpc.engine.request import Request
 from hpc.engine.run import Run, RunRecord, State
+from hpc.engine.weights import read_weights
 
 
 def newest_intact(run: Run, say: Callable[[str], None], repair: bool) -> State:
@@ -31,11 +33,21 @@ def newest_intact(run: Run, say: Callable[[str], None], repair: bool) -> State:
             _set_aside(run, bad)
     state = run.manifest(step).state
     if state.best_step not in (None, step) and (problem := run.damage(state.best_step)):
-        say(f"The best checkpoint, step-{state.best_step}, is damaged ({problem}). The search for the best restarts.")
         if repair:
             _set_aside(run, state.best_step)
-        state.best_step = state.best_score = None
+        if _published_step(run) != state.best_step:  # otherwise that is the one copy left, and it must stay
+            say(f"The best checkpoint, step-{state.best_step}, is damaged ({problem}). A new best will be sought.")
+            state.best_step = state.best_score = None
     return state
+
+
+def _published_step(run: Run) -> int | None:
+    """The step of weights.safetensors, if it is intact."""
+    try:
+        read_weights(run.weights)
+    except (InputError, FileNotFoundError):
+        return None
+    return read_metadata(run.weights).step
 
 
 def _set_aside(run: Run, step: int) -> None:

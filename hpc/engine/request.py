@@ -52,14 +52,30 @@ class Request:
         self.total = self.recipe.total_steps(self.store)
         check_extras(self.recipe)
 
-    def record(self, parent: Parent | None) -> RunRecord:
-        """The run.json of this request."""
-        return RunRecord(
+    def first_record(self, parent: Parent | None) -> RunRecord:
+        """The run.json of a first start."""
+        record = RunRecord(
             recipe=self.recipe.model_dump(mode="json"),
             store=str(self.store.path.resolve()),
             identity=self.store.identity(),
+            store_metadata=identity.metadata_digest(self.store),
             init=self._init_name(),
             parent=parent,
+            steps=self.total,
+        )
+        return record.model_copy(update={"definition": identity.definition(record)})
+
+    def later_record(self) -> RunRecord:
+        """The run.json of a start that `continues`."""
+        before, store_metadata = self.run.record, identity.metadata_digest(self.store)
+        return RunRecord(
+            recipe=self.recipe.model_dump(mode="json"),
+            store=str(self.store.path.resolve()),
+            identity=before.identity if before.store_metadata == store_metadata else self.store.identity(),
+            store_metadata=store_metadata,
+            init=before.init,
+            parent=before.parent,
+            definition=identity.definition(before),
             steps=self.total,
         )
 
@@ -83,11 +99,12 @@ class Request:
             return False
         if not before.steps:
             raise InputError(f"{run.path} holds imported weights. Train into a new --out, with --init {run.path}.")
-        changes = self._recipe_changes(before) + identity.store_changes(before, self.store)
-        changes += self._parent_changes(before)
+        recipe_changes = self._recipe_changes(before)
+        changes = recipe_changes + identity.store_changes(before, self.store) + self._parent_changes(before)
         if changes:
+            own_recipe = f"To continue it as it was, give {run.config} as the recipe. " if recipe_changes else ""
             raise InputError(
-                f"{run.path} holds a different run ({'; '.join(changes)}). Choose a new --out (with --init "
+                f"{run.path} holds a different run ({'; '.join(changes)}). {own_recipe}Choose a new --out (with --init "
                 f"{run.path}:last to start from its weights), or pass --overwrite to discard it."
             )
         if self.total < (done := max(run.steps(), default=0)):

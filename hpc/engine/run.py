@@ -61,9 +61,13 @@ class RunRecord(Versioned):
     #: The store's path and identity. Imported weights may have neither, and version 1's identity has other fields.
     store: str | None
     identity: StoreIdentity | Json | None = Field(None, union_mode="left_to_right")
+    #: A digest of the store's metadata. While that is the same so is the identity, which may be slow to find.
+    store_metadata: str | None = None
     #: What --init named, and what that was at the time. Version 1 has only the name.
     init: str | None = None
     parent: Parent | None = None
+    #: A digest of the recipe, data and parent as the run first recorded them, which a later release may word anew.
+    definition: str | None = None
     #: The run's length; 0 for imported weights.
     steps: int
 

@@ -133,7 +133,7 @@ def create(
     ema = _average_of(model, request)
     if initial:
         _inherit(request, task, initial, model, ema)
-    record = request.record(initial.parent if initial else None)
+    record = on_leader(group, lambda: request.first_record(initial.parent if initial else None))
     costly = time.monotonic() - began > COSTLY_SECONDS
     return Beginning(model, ema, State(), record, initial.model if initial else None, costly=costly)
 
@@ -165,7 +165,7 @@ def _resume(request: Request, method: Method[Any], task: Task[Any, Any], group: 
         load_strictly(ema, read_weights(run.averaged(state.step)), file)
     load_strictly(model, read_weights(file), file)
     task.notes.append(f"Resuming from step {state.step} of {request.total}.")
-    record = request.record(run.record.parent).model_copy(update={"init": run.record.init})
+    record = on_leader(group, request.later_record)
     return Beginning(model, ema, state, record, file, resumed=True)
 
 
@@ -226,7 +226,10 @@ def assemble(
 
 def _checkpointer(request: Request, beginning: Beginning) -> Checkpointer:
     store = request.store
-    frames = identity.frames_after_training(beginning.origin, store, store.split(request.recipe.training_split()))
+    if beginning.resumed and beginning.origin:
+        frames = identity.trained_frames(beginning.origin, store)
+    else:
+        frames = identity.frames_after_training(beginning.origin, store, store.split(request.recipe.training_split()))
     metadata = WeightsMetadata(
         recipe=beginning.record.recipe,
         data=beginning.model.data,

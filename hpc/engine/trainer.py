@@ -79,8 +79,10 @@ class Trainer:
         state, first = self.state, self.state.step
         if self.checkpointer:
             shapes = {f"{n}/{key}": p.detach() for n, p in self._parameters.items() for key in state_keys(self._train)}
-            self.checkpointer.reserve(self._checkpoint_parts(shapes))
-        stopping = state.step < self._total and not self._review_best()
+            self.checkpointer.reserve(self._checkpoint_parts(shapes), trained=self._parameters.keys())
+        stopping = False
+        if state.step < self._total:
+            stopping = not self._review_best()
         if self._validation_due() and not stopping:  # it was interrupted last time
             stopping = not self._validate()
             self._save()
@@ -91,7 +93,8 @@ class Trainer:
             if self._validation_due() and not stopping:
                 stopping = not self._validate()
             periodic = result.save or state.step % self._train.checkpoint_every == 0
-            if periodic or stopping or state.step in (self._total, state.best_step):
+            is_last, is_best = state.step == self._total, state.step == state.best_step
+            if periodic or stopping or is_last or is_best:
                 self._save()
         on_leader(self.group, self.checkpointer.wait if self.checkpointer else lambda: None)
         if state.step < self._total or self._validation_due():
@@ -104,8 +107,8 @@ class Trainer:
         """Advances `state` by one step: gradient, clipping, update and EMA. A step that is not finite is dropped."""
         state, train = self.state, self._train
         running_statistics = [buffer.clone() for buffer in self._running_statistics]
+        loss_scale = state.loss_scale if self._fp16 else 1.0
         while True:
-            loss_scale = state.loss_scale if self._fp16 else 1.0
             result = self._gradient(loss_scale)
             if result.fault is None:
                 break
@@ -116,7 +119,7 @@ class Trainer:
                 state.step += 1
                 state.skips += 1
                 return result
-            state.loss_scale /= 2  # fp16 overflowed. A step is a pure function, so it is simply taken again.
+            loss_scale /= 2  # fp16 overflowed. A step is a pure function, so it is simply taken again.
 
         clipping = min(1.0, train.clip / (result.grad_norm + 1e-6)) if train.clip else 1.0
         self.backend.update(result.lr, clipping / loss_scale)
@@ -126,8 +129,8 @@ class Trainer:
         state.step += 1
         state.updates += 1
         state.skips = 0
-        if self._fp16 and state.updates % _SCALE_GROWTH_STEPS == 0:
-            state.loss_scale *= 2
+        if self._fp16:
+            state.loss_scale = 2 * loss_scale if state.updates % _SCALE_GROWTH_STEPS == 0 else loss_scale
         return result
 
     def _gradient(self, loss_scale: float) -> StepResult:
@@ -142,9 +145,12 @@ class Trainer:
             with true_float32(group.device, self.dtype):
                 terms = self.backend.backward(batch, weight, last=part == len(shares) - 1)
             passes.append(share * torch.stack([term.detach().double() for term in terms.values()]))
-        # This is the step's one wait for the device, and the sum below its one message besides the gradients.
-        local = torch.cat([torch.stack(passes).sum(0), self.backend.squared_norm_share()[None]]).tolist()
-        *totals, squared_norm, stops, saves = group.sum([*local, float(self._must_stop()), float(self._must_save())])
+        # Everything is read in one piece, which is the step's one wait for the device.
+        on_device = torch.cat([torch.stack(passes).sum(0), self.backend.squared_norm_share()[None]])
+        local = on_device.tolist()
+        # Each rank's wishes to stop and to save travel with those sums, in the one message besides the gradients.
+        wishes = [float(self._must_stop()), float(self._must_save())]
+        *totals, squared_norm, stops, saves = group.sum(local + wishes)
         result = StepResult(
             terms=dict(zip(terms, totals, strict=True)),
             grad_norm=math.sqrt(squared_norm) / loss_scale,
@@ -244,11 +250,12 @@ class Trainer:
         state, run = self.state, self.request.run
         if state.best_step is None or (self._validates() and state.criterion == self._criterion()):
             return True
-        if not (self._validates() and self.task.best and run.checkpoint(state.best_step).exists()):
+        if not (self._validates() and self.task.best):
             state.best_step = state.best_score = None
             return True
         current = {name: tensor.to("cpu", copy=True) for name, tensor in tensors_of(self.ema).items()}
-        load_strictly(self.ema, read_weights(run.averaged(state.best_step)), run.path)
+        best = run.averaged(state.best_step) if run.checkpoint(state.best_step).exists() else run.weights
+        load_strictly(self.ema, read_weights(best), best)
         scores = self.validation_scores()
         load_strictly(self.ema, current, run.path)
         if scores is None:

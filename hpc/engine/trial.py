@@ -1,5 +1,6 @@
 """Measures the memory and the arithmetic of a training pass by taking one, so that a model need not declare them."""
 
+import gc
 import math
 import weakref
 from collections.abc import Callable
@@ -63,6 +64,11 @@ class _Meter(TorchDispatchMode):
         self._bytes -= self._alive.pop(key)
 
 
+def model_bytes(model: Model) -> int:
+    """Of its parameters and buffers."""
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
 class Trials:
     """Peak bytes, beyond the weights and their gradient, of work that leaves the model as it found it.
 
@@ -80,6 +86,7 @@ class Trials:
         task, model = self._task, self._model
         task.set_recomputation(model, recomputation)
         batch, loss = task.largest_batch(samples), LossModule(task, model, model.device, self._dtype)
+        others = self._others()
         buffers = [buffer.clone() for buffer in model.buffers()]
         parameters, reached = trainable(model).values(), set[int]()
         hooks = [p.register_post_accumulate_grad_hook(lambda p: reached.add(id(p))) for p in parameters]
@@ -95,7 +102,7 @@ class Trials:
         if meter is None:
             return math.inf
         self.flops, self.has_unused = meter.flops / samples, len(reached) < len(parameters)
-        return _MARGIN * meter.peak
+        return others + _MARGIN * meter.peak
 
     def validation(self) -> float:
         """Of scoring the first validation item, and drawing a preview."""
@@ -106,16 +113,26 @@ class Trials:
                 task.validate(model, 0)
                 task.preview(model, Path(scratch, "preview.png"))
 
+        others = self._others()
         model.eval()
         meter = self._measure(validate)
         model.train()
-        return math.inf if meter is None else _MARGIN * meter.peak
+        return math.inf if meter is None else others + _MARGIN * meter.peak
+
+    def _others(self) -> int:
+        """The bytes on a GPU besides the weights and their EMA, such as tables that a fit has cached."""
+        if self._model.device.type != "cuda":
+            return 0
+        copies = 2 if self._task.recipe.train.ema else 1
+        return max(0, torch.cuda.memory_allocated(self._model.device) - copies * model_bytes(self._model))
 
     def _measure(self, work: Callable[[], object]) -> _Meter | None:
         meter = _Meter(self._model.device, self._limit / _MARGIN)
         try:
             with meter:
                 work()
+            return meter
         except (_OverLimit, torch.OutOfMemoryError):
-            return None
-        return meter
+            pass
+        gc.collect()  # a pass that was cut short leaves its tensors in reference cycles
+        return None

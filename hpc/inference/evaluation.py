@@ -14,6 +14,7 @@ from datastore.common.progress import Progress
 from datastore.common.version import VERSION
 from hpc.engine import identity
 from hpc.engine.config import Recipe
+from hpc.engine.evaluator import Row
 from hpc.engine.metadata import Json
 from hpc.engine.stop import Stop
 from hpc.inference.results import EvaluationResult, details_file, read_result
@@ -70,15 +71,10 @@ class Evaluation:
         return conditions
 
     @cached_property
-    def _experiment(self) -> str:
-        weights = identity.weights_experiment(self.trained.file, self.trained.choice)
-        return atomic_io.value_digest([weights, *self._conditions])
-
-    @cached_property
     def path(self) -> Path:
         """The result's file. To merge on another machine than the parts ran on, set this to the path that they gave."""
         metadata = self.trained.metadata
-        digest = atomic_io.value_digest([metadata.digest, self._experiment, VERSION])
+        digest = atomic_io.value_digest([metadata.digest, self.trained.choice, self._conditions, VERSION])
         words = [self.split, f"step{metadata.step}", *(f"{key}={value}" for key, value in self._changed.items())]
         name = re.sub(r"[^\w=.-]+", "_", "-".join(words))[:_LONGEST_NAME]
         return self._folder / f"{name}-{digest[:8]}.json"
@@ -95,8 +91,20 @@ class Evaluation:
             model.bind(self.store)
             file.write_text(json.dumps(_finite(self.evaluator.score(model, item))))
 
-        if not self.path.exists():
+        if self.path.exists():
+            self._refresh()
+        else:
+            self._header  # noqa: B018 (it is made now, since training may prune the weights' file meanwhile)
             self.queue.run(part, load, score, stop, progress)
+
+    def _refresh(self) -> None:
+        """The same weights may stand for another experiment by now, as when their run went on with no new best."""
+        stored = read_result(self.path)
+        if stored.experiment != self._header.experiment:
+            self._write(stored.rows)
+
+    def _write(self, rows: list[Row]) -> None:
+        atomic_io.write_json(self.path, _finite(self._header.model_copy(update={"rows": rows}).model_dump()))
 
     def merge(self) -> EvaluationResult | None:
         """The whole result, which is written if it is new; or None while any item is missing."""
@@ -109,12 +117,14 @@ class Evaluation:
                 return read_result(self.path)
             rows, details = self.evaluator.summarise(sums)
             atomic_io.write_json(details_file(self.path), _finite(details))
-            atomic_io.write_json(self.path, _finite(self._header().model_copy(update={"rows": rows}).model_dump()))
+            self._write(rows)
             self.queue.clear()
         return read_result(self.path)
 
+    @cached_property
     def _header(self) -> EvaluationResult:
         trained, store = self.trained, self.store
+        weights = identity.weights_experiment(trained.file, trained.choice)
         return EvaluationResult(
             method=trained.recipe.method,
             run=str(trained.run.path.resolve()),
@@ -131,5 +141,5 @@ class Evaluation:
             items=len(self.evaluator.names),
             notes=[*self.evaluator.notes, *trained.store_notes(store)],
             weights=trained.metadata.digest,
-            experiment=self._experiment,
+            experiment=atomic_io.value_digest([weights, *self._conditions]),
         )

@@ -3,14 +3,11 @@
 import os
 import shutil
 import subprocess
-import sys
 
-import h5netcdf
 import numpy as np
 import zarr
 
 import datastore
-import eddyline
 from datastore.convert import writer
 from datastore.convert.computed import Computed
 from datastore.convert.source import Layout
@@ -46,62 +43,6 @@ def conversion(scratch):
         row("  peak memory", peak, "GiB", most=2)
 
 
-def netcdf(path, frames, side, names="uvwp"):
-    """Random values under named dimensions, written a few layers at a time."""
-    layers = np.random.default_rng(0).standard_normal((8, side, side), np.float32)
-    with h5netcdf.File(path, "w") as file:
-        file.dimensions = {"time": frames, "z": side, "y": side, "x": side}
-        for name, size in file.dimensions.items():
-            file.create_variable(name, (name,), data=0.1 * np.arange(len(size)))
-        for name in names:
-            variable = file.create_variable(name, ("time", "z", "y", "x"), "f4")
-            for frame, z in np.ndindex(frames, side // 8):
-                variable[frame, 8 * z : 8 * z + 8] = layers
-    os.sync()
-    return path
-
-
-#: The same array, chunks, shards and checksums as ours, forced to disk as ours are.
-_XARRAY = """
-import os, sys, xarray, zarr, datastore
-fields = datastore.open(sys.argv[3]).fields
-encoding = {"chunks": fields.chunk, "shards": fields.shard_shape, "compressors": [zarr.codecs.Crc32cCodec()]}
-stacked = xarray.open_dataset(sys.argv[1]).to_dataarray("channel").transpose("time", ...).to_dataset(name="fields")
-stacked.to_zarr(sys.argv[2], mode="w", encoding={"fields": encoding}, consolidated=False)
-os.sync()
-"""
-
-
-@benchmark
-def general_reader(scratch, side=128, frames=4):
-    peaks = []
-    for count in (frames, 10 * frames):
-        source = netcdf(scratch / "flow.nc", count, side)
-        convert = ("data", "convert", source, scratch / "s", "--overwrite")
-        peaks.append(command(*convert)[1])
-    plain = [sys.executable, "-W", "ignore", "-c", _XARRAY, source, scratch / "plain", scratch / "s"]
-    ours, theirs = interleaved(lambda: command(*convert), lambda: subprocess.run(plain, check=True), warm=0)
-    ratio(f"convert {count} frames of NetCDF, against xarray's to_zarr", ours, theirs, 2)
-    detail = f"{peaks[1]:.2f} GiB against {peaks[0]:.2f}"
-    row("  peak memory at ten times the frames", peaks[1] / peaks[0], "×", most=1.15, detail=detail)
-    row("data info, whole command", command("data", "info", scratch / "s")[0], "s", most=1)
-
-
-@benchmark
-def large_frame(scratch, side=512):
-    for form in ("NetCDF", ".npy cubes"):
-        (source := scratch / "in").mkdir()
-        if form == "NetCDF":
-            netcdf(source / "flow.nc", 1, side)
-        else:
-            plane = np.random.default_rng(0).standard_normal((side, side), np.float32)
-            save_cubes(source, np.broadcast_to(plane, (1, 4, side, side, side)))
-        taken, peak = command("data", "convert", source, scratch / "s")
-        row(f"one {side}³ frame of 4 channels from {form}: peak", peak, "GiB", most=1, detail=f"in {taken:.1f} s")
-        shutil.rmtree(source)
-        shutil.rmtree(scratch / "s")
-
-
 @benchmark
 def storing(scratch, side=128):
     """The direct reader earns its place only while it beats zarr with zarrs by half."""
@@ -121,19 +62,6 @@ def storing(scratch, side=128):
     ratio("  a crop of half the side", *interleaved(lambda: plain.read(0, 10, crop), lambda: array[:, :, *crop]))
     sizes = [sum(file.stat().st_size for file in store.fields.path.iterdir()) for store in (compressed, plain)]
     row("  --compress: size", sizes[0] / sizes[1], "×", detail=f"read in {unpacked:.3g} s against {direct:.3g} s")
-
-
-@benchmark
-def point_table(scratch, rows=1_000_000):
-    table = scratch / "points.csv"
-    np.savetxt(table, np.random.default_rng(0).standard_normal((rows, 2)), "%.7g", ",", header="x,y", comments="")
-
-    def plain():
-        values = np.loadtxt(table, np.float32, delimiter=",", skiprows=1)
-        zarr.create_array(scratch / "plain", data=values, compressors=[zarr.codecs.Crc32cCodec()], overwrite=True)
-
-    ours, theirs = interleaved(lambda: eddyline.convert(table, scratch / "s", overwrite=True), plain)
-    ratio(f"a table of {rows:,} points, against loadtxt and zarr", ours, theirs, 1)
 
 
 @benchmark

@@ -92,7 +92,7 @@ def saving(scratch):
     run.validation.touch()
     metadata = WeightsMetadata(recipe=tuned.recipe.model_dump(), data=tuned.model.data)
     saver, times = Checkpointer(run, metadata, tuned.task.store.frame_digests(), 1), []
-    saver.reserve(parts)
+    saver.reserve(parts, trained=parts["model"].keys())
     saver.wait()
 
     def plain():

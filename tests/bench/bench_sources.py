@@ -63,6 +63,7 @@ def general_reader(scratch, side=128, frames=6):
     ratio(f"NetCDF, {10 * frames} frames of {side}³, against xarray's to_zarr", *times, least=2)
     row(f"  peak memory at {frames} frames", peaks[0], "GiB")
     row(f"  peak memory at {10 * frames} frames", peaks[1], "GiB", most=round(1.15 * peaks[0], 3))
+    row("data info, whole command", command("data", "info", ours)[0], "s", most=1)
 
 
 @benchmark

@@ -20,7 +20,7 @@ from hpc.engine.placement import Placement, gpu_index
 from hpc.engine.randomness import shuffled
 from hpc.engine.run import Run, read_lines
 from jobs.launch.environment import slurm_port
-from tests.commands import refusal, run
+from tests.commands import refusal, run, run_json
 from tests.hpc.probe import SAMPLES
 from tests.support import EXACT, cli, cli_json, flip_bit, metrics, refused, tensors
 
@@ -118,6 +118,38 @@ def test_an_earlier_best_is_scored_again_when_validation_changes(probe, serial, 
     inputs = torch.randn(SAMPLES, 5, generator=torch.Generator().manual_seed(0))
     assert after.best_score == pytest.approx((best(inputs[:1]).item() - 0.1) ** 2, rel=1e-4)
     assert after.best_score != pytest.approx(before.best_score, rel=1e-2)
+
+
+def test_the_published_best_outlives_its_checkpoint(probe, serial, tmp_path):
+    shutil.copytree(serial(), tmp_path, dirs_exist_ok=True)
+    best, published = (
+        read_metadata(tmp_path / "weights.safetensors").step,
+        (tmp_path / "weights.safetensors").read_bytes(),
+    )
+    shutil.rmtree(Run(tmp_path).checkpoint(best))
+    run("train", probe.recipe, "--store", probe.store, "--out", tmp_path, *EXACT, "train.lr=0.05")
+    assert best < 20 and (tmp_path / "weights.safetensors").read_bytes() == published
+
+
+def test_a_step_that_no_loss_scale_can_save_leaves_the_scale_alone(probe, tmp_path):
+    train = ("train", probe.recipe, "--store", probe.store, "engine.precision=fp16", "train.steps=4")
+    run(*train, "--out", tmp_path / "sound")
+    run(*train, "--out", tmp_path / "faulty", "evaluate.nan_gradient=[4]")
+    sound, faulty = (Run(tmp_path / name).manifest(4).state for name in ("sound", "faulty"))
+    assert (sound.updates, faulty.updates) == (4, 3) and faulty.loss_scale >= sound.loss_scale > 1000
+
+
+def test_parts_merge_while_the_run_goes_on_and_the_result_follows_the_run(trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "run")
+    evaluate = ("evaluate", out, "--split", "all", "stride=40", "rounds=1")
+    assert not run_json(*evaluate, "--part", "0/2")["complete"]
+    shutil.copytree(
+        Run(out).checkpoint(20), Run(out).checkpoint(25)
+    )  # as if training had saved again, with no new best
+    first = run_json(*evaluate, "--part", "1/2")
+    shutil.rmtree(Run(out).checkpoint(25))
+    second = run_json(*evaluate)
+    assert first["complete"] and first["path"] == second["path"] and first["experiment"] != second["experiment"]
 
 
 def test_a_job_that_was_given_gpus_does_not_fall_back_to_the_cpu():

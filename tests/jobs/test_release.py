@@ -12,6 +12,8 @@ import pytest
 
 import datastore
 import hpc
+from hpc.engine import identity
+from hpc.engine.run import Run
 from tests.support import ROOT, cli, cli_json, metrics, refused, tensors
 
 VERSION_1 = ROOT / "tests" / "fixtures" / "version-1"
@@ -23,10 +25,12 @@ def test_a_version_1_store_and_run_open_whole(tmp_path):
     assert cli_json("data", "verify", store.path)["faults"] == []
     forecast = hpc.load(folder / "run").forecast(store.read(0, 2)[None])
     np.testing.assert_allclose(forecast, np.load(folder / "forecast.npy"), atol=1e-5)
+    definition = identity.definition(Run(folder / "run").record)
     assert (
         "Resuming from step 3"
         in cli("train", "run/config.yaml", "--store", "store", "--out", "run", "train.steps=4", cwd=folder).stderr
     )
+    assert identity.definition(Run(folder / "run").record) == definition, "it is still a seed of the same experiment"
     assert len(metrics(folder / "run")) == 4 and cli("report", "run", cwd=folder).stdout.endswith("report.html\n")
 
 

@@ -1,4 +1,3 @@
-import gc
 import sys
 
 import pytest
@@ -21,10 +20,8 @@ def card():
     """The pretend GPU, with nothing counted yet."""
     from tests.pretend_gpu.device import card
 
-    gc.collect()
-    total, card.peak = card.total, card.live
-    card.syncs.clear()
-    card.convolutions.clear()
+    total = card.total
+    card.start_afresh()
     yield card
     card.total, card.shapes_only = total, False
 

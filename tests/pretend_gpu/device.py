@@ -1,5 +1,6 @@
 """The pretend GPU's tensors, and how an operation on them runs."""
 
+import gc
 import traceback
 import weakref
 from collections import Counter
@@ -62,6 +63,14 @@ class Card:
 
     def _free(self, key):
         self.live -= self._sizes.pop(key)
+
+    def start_afresh(self):
+        """Counts from nothing, as a new process would. What earlier tests have left is no longer counted."""
+        gc.collect()
+        self._sizes = dict.fromkeys(self._sizes, 0)
+        self.live = self.peak = 0
+        self.syncs.clear()
+        self.convolutions.clear()
 
 
 card = Card()

@@ -50,6 +50,7 @@ def install():
         current_device=lambda: 0,
         get_device_properties=properties,
         get_device_name=lambda device=None: properties().name,
+        memory_allocated=lambda device=None: card.live,
         max_memory_allocated=lambda device=None: card.peak,
         reset_peak_memory_stats=reset_peak,
         synchronize=lambda device=None: card.sync("synchronize"),

@@ -3,8 +3,6 @@
 `make test` takes a few recipes on one card each. `make test-memory` takes every shipped recipe on every card.
 """
 
-import gc
-
 import numpy as np
 import pytest
 import torch
@@ -89,9 +87,8 @@ def planned_and_live(name, gigabytes, request, card):
     """The plan, and the most bytes alive in a whole step and a validation."""
     recipe, store = resolve(name), store_for(name, request)
     beginning = beginning_without_values(name, store, request)
-    gc.collect()
-    before, card.shapes_only = card.live, True
-    card.total = gigabytes * 10**9
+    card.start_afresh()
+    card.total, card.shapes_only = gigabytes * 10**9, True
     group, task = ProcessGroup(Placement(threads=1), recipe.engine), method(recipe.method).task(recipe, store)
     dtype = torch.float32 if recipe.engine.precision == "fp32" else torch.bfloat16
     footprint = start.prepare(task, beginning, group, dtype, memory.budget(recipe, group))
@@ -103,8 +100,8 @@ def planned_and_live(name, gigabytes, request, card):
         task.validations = 1
         assert trainer.validation_scores()
     trainer.prefetcher.close()
-    print(f"{name} on {gigabytes} GB: {footprint.plan.describe()}; live {(card.peak - before) / 2**30:.3f} GiB")
-    return footprint.plan, card.peak - before
+    print(f"{name} on {gigabytes} GB: {footprint.plan.describe()}; live {card.peak / 2**30:.3f} GiB")
+    return footprint.plan, card.peak
 
 
 @pytest.mark.parametrize(("name", "gigabytes"), QUICK)

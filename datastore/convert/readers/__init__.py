@@ -1,6 +1,13 @@
-"""The user's files as the origin of a conversion: found, unpacked, and recognised from their content.
+"""The readers, which turn a user's files into the frames of a conversion.
 
-`survey` lists the formats. Each has a `scan(files, options) -> Source`.
+To add a format, take the first of these that fits:
+
+- A solver's layout within HDF5, NetCDF, Zarr, .npz or .mat is a function in `dialects.py`, which says what the
+  variables and their axes are. `recognise` there chooses it.
+- Another kind of file that holds named arrays is a function in `containers.py`. `claims` and `describe` there choose
+  it, and the general reader (`arrays.py`) does the rest.
+- Anything else is a module here with `claims(file) -> bool` and `scan(files, options) -> Source`, and a line in
+  `FORMATS` in `survey.py`. `datastore/convert/source.py` defines `Source`, and `cifar.py` is a short example.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Finds the files under the user's paths, and the format that they are in."""
+"""The list of formats, and the search of a user's paths for the files of one of them."""
 
 import os
 import shlex
@@ -34,7 +34,7 @@ _FEWEST_PICTURES = 10
 
 
 class Format(NamedTuple):
-    """A kind of source. To add one, write its `scan`, and let `recognise` find its files."""
+    """A kind of source, and the function that turns its files into a `Source`."""
 
     name: str
     scan: Callable[[list[File], Options], Source]
@@ -44,8 +44,9 @@ ARRAYS = Format("arrays", arrays.scan)
 _PICTURES = Format("pictures", images.scan)
 _PIV = Format("PIV vector text", piv.scan)
 _POINTS = Format("point table", points.scan)
-#: Those that a file's name, or the names within it, show at once.
-_DISTINCT: dict[Format, Callable[[File], bool]] = {
+#: The formats that a file's name or contents show at once, each with the test for its files. A new one goes here.
+#: They are tried before the general ones, unless --dims or --var asks for the general reader of arrays.
+FORMATS: dict[Format, Callable[[File], bool]] = {
     Format("FlowRefiner cubes", cubes.scan): cubes.claims,
     Format("JHTDB cutouts", jhtdb.scan): jhtdb.claims,
     Format("RealPDE runs", realpde.scan): realpde.claims,
@@ -126,7 +127,7 @@ def recognise(files: Sequence[File], options: Options) -> tuple[Format | None, l
     if options.dims or options.var:
         found = [file for file in others if containers.claims(file)]
         return (ARRAYS, found) if found else (None, archives)
-    distinct = [(form, found) for form, claims in _DISTINCT.items() if (found := list(filter(claims, others)))]
+    distinct = [(form, found) for form, claims in FORMATS.items() if (found := list(filter(claims, others)))]
     if len(distinct) > 1:
         examples = " and ".join(found[0].location for _, found in distinct)
         raise InputError(f"the sources mix formats ({examples}). Convert each into its own store.")
