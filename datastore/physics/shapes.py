@@ -67,6 +67,8 @@ _SHAPES: dict[str, Callable[[Generator, int], np.ndarray]] = {
 
 
 class Points(Flow):
+    """Independent points in the plane, drawn from a named shape."""
+
     shape: Literal["moons", "swissroll", "checkerboard", "lines", "tree", "star"] = "moons"
     frames: int = Field(200_000, gt=0, le=10_000_000)
     seed: NonNegativeInt = 0

@@ -29,7 +29,8 @@ class Flow(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
 
     @abstractmethod
-    def layout(self) -> Layout: ...
+    def layout(self) -> Layout:
+        """The description of the store that it fills."""
 
     @abstractmethod
     def run(self, device: str) -> Iterator[np.ndarray]:
@@ -37,12 +38,14 @@ class Flow(Settings):
 
 
 def flow_class(name: str) -> type[Flow]:
+    """The simulation that `data simulate NAME` runs."""
     if name not in _FLOWS:
         raise InputError(f"there is no simulation named {name!r}; choose from {', '.join(_FLOWS)}")
     return resolve_name(f"datastore.physics.{_FLOWS[name]}")
 
 
 def simulation(name: str, values: dict[str, Any]) -> Computed:
+    """The named simulation with these settings, ready for the writer. Nothing is computed until it is read."""
     flow = flow_class(name).parse(values, name)
     layout = flow.layout()
     layout.format, layout.parameters = f"simulated-{name}", flow.model_dump(exclude={"device"})

@@ -37,7 +37,8 @@ class _Cubes(Flow):
         return self
 
     @abstractmethod
-    def start(self, box: SpectralGrid) -> tuple[NavierStokes, Tensor]: ...
+    def start(self, box: SpectralGrid) -> tuple[NavierStokes, Tensor]:
+        """The equation, and the Fourier coefficients (3, *modes) of the first velocity."""
 
     def layout(self) -> Layout:
         side = self.n // self.stride
@@ -53,6 +54,8 @@ class _Cubes(Flow):
 
 
 class Forced(_Cubes):
+    """Isotropic turbulence from random phases, whose two largest shells are held at fixed energies."""
+
     dt: PositiveFloat = 0.04
     viscosity: PositiveFloat = 0.006
     spinup: NonNegativeFloat = 6.0
@@ -64,6 +67,8 @@ class Forced(_Cubes):
 
 
 class TaylorGreen(_Cubes):
+    """The decaying Taylor-Green vortex, by default at a Reynolds number of 1600."""
+
     dt: PositiveFloat = 0.1
     viscosity: PositiveFloat = 1 / 1600
     spinup: NonNegativeFloat = 0.0

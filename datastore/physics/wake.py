@@ -21,6 +21,8 @@ _PATCHES, _PATCH_SHARE, _PATCH_STAYS = 40, 0.4, 0.967
 
 
 class Wake(Flow):
+    """One run of an aerofoil's wake for each Reynolds number and angle of attack, optionally degraded as PIV is."""
+
     re: list[Annotated[int, Field(ge=1000, le=100_000)]] = Field(
         default=[3750, 6300, 10125, 12675, 16500, 21600, 26700], min_length=1
     )

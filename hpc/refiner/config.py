@@ -83,6 +83,7 @@ class Config(config.ForecastRecipe):
         return self
 
     def region(self, store: Store) -> config.Region:
+        """The whole frame, less the layers that `data.layers` and `data.drop_last_layer` leave out."""
         shape, first = list(store.space), (store.meta.transposition or [0]).index(0)
         shape[first] = min(shape[first], self.data.layers or shape[first])
         if self.data.drop_last_layer and shape[first] > 1:

@@ -95,7 +95,11 @@ def refinement_precision(scratch):
     frames = (frames - frames.mean((0, 2, 3, 4), keepdim=True)) / frames.std((0, 2, 3, 4), keepdim=True)
     for dtype in (torch.float32, torch.bfloat16):
         torch.manual_seed(0)
-        net, random, losses = UNet(8, 4, 3, width=16, multipliers=(1,), blocks=1), np.random.default_rng(0), {0: [], 1: [], 2: []}
+        net, random, losses = (
+            UNet(8, 4, 3, width=16, multipliers=(1,), blocks=1),
+            np.random.default_rng(0),
+            {0: [], 1: [], 2: []},
+        )
         optimizer = torch.optim.AdamW(net.parameters(), 3e-3)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 6000)
         for step in range(6000):

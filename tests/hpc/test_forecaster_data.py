@@ -156,7 +156,9 @@ def test_independent_items_are_refused(pictures, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"crop": "1:,:,:7"}, {"channels": ["u", "v", "w"]}, {"channels": ["p"]}])
 def test_every_ingredient_adapts_to_the_store(simulate, tmp_path, options):
-    source = save_cubes(tmp_path / "in", simulate("fit", n=12, frames=16, spinup=0.5, dt=0.1).read(), 0.1 * np.arange(16))
+    source = save_cubes(
+        tmp_path / "in", simulate("fit", n=12, frames=16, spinup=0.5, dt=0.1).read(), 0.1 * np.arange(16)
+    )
     store = convert(source, tmp_path / "s", axes="zyx", periodic="y" if "crop" in options else "xyz", **options)
     everything = ("data.rounds=2", "refine.levels=2", "refine.own_errors=true", "refine.noise=data", "train.batch=2")
     task, model = prepared(store, *TINY, *SHORT, *everything, recipe="refiner/default")

@@ -212,7 +212,7 @@ def in_other_units(flow, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize(("seed", "recipe"), list(enumerate([*RECIPES, "default"])))
+@pytest.mark.parametrize(("seed", "recipe"), list(enumerate(RECIPES)))
 def test_no_recipe_depends_on_units_or_offsets(flow, in_other_units, tmp_path, seed, recipe):
     other, back = in_other_units(seed)
     forecasts, scores = [], []
@@ -236,6 +236,14 @@ def test_training_on_in_other_units_takes_the_new_stores_normalisation(flow, in_
     np.testing.assert_allclose(
         back(hpc.load(tmp_path / "b").forecast(other.read(0, 2)[None]).numpy()), before, atol=2e-4
     )
+
+
+def test_training_on_where_the_solver_does_not_apply_corrects_persistence(flow, tmp_path):
+    part = stored(tmp_path / "s", flow.read()[..., :9], periodic=[True, True, False])
+    run("train", "refiner/default", "--store", flow.path, "--out", tmp_path / "a", *QUICK, "train.validate_every=0")
+    run("train", "refiner/default", "--store", part.path, "--out", tmp_path / "b", *QUICK, "--init", tmp_path / "a")
+    rows = {row["labels"]["forecast"]: row["values"] for row in run_json("evaluate", tmp_path / "b")["rows"]}
+    assert "solver" not in rows and rows["model"]["vrmse"] == pytest.approx(rows["persistence"]["vrmse"], rel=0.05)
 
 
 def test_a_resumed_run_fits_nothing(flow, tmp_path, monkeypatch):

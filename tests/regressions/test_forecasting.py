@@ -142,8 +142,14 @@ def test_forecasts_are_solenoidal_where_the_training_data_is(corrected):
     assert scores["model"]["div_max"] < 10 * scores["truth"]["div_max"] < 1e-3
 
 
-@pytest.mark.parametrize("setting", ["model.width=1000000", "model.blocks=1000000000", "refine.substeps=1000000000"])
-def test_an_absurd_size_is_refused_when_the_recipe_is_read(tmp_path, setting):
+def test_an_absurd_width_gets_one_message(tmp_path, resolved):
+    train = ("train", "refiner/smoke", "--store", resolved, "--out", tmp_path / "run", "--dry-run")
+    assert "model.width" in refusal(*train, "model.width=1000000")
+
+
+@pytest.mark.parametrize("setting", ["model.blocks=1000000000", "model.horizon=1000000", "refine.substeps=1000000000"])
+def test_an_absurd_count_is_refused_when_the_recipe_is_read(tmp_path, setting):
+    """There is no store, so that a release which does not refuse it cannot go on to fill the memory."""
     message = refusal("train", "refiner/smoke", "--store", tmp_path / "none", "--out", tmp_path / "run", setting)
     assert setting.partition("=")[0] in message
 
