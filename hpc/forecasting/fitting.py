@@ -116,8 +116,8 @@ class Fitter:
             return None
         if not (velocity and whole_box and min(grid.shape) >= _SMALLEST_BOX) or series.masked:
             self._notes.append(
-                "The solver prior is off: it needs a velocity without gaps, on an even grid that wraps along every axis "
-                f"and has at least {_SMALLEST_BOX} points along each."
+                "The solver prior is off: it needs a velocity without gaps, on an even grid that wraps along every "
+                f"axis and has at least {_SMALLEST_BOX} points along each."
             )
             return None
         targets = spread(self._targets, 4)[1:3] or spread(self._targets, 1)

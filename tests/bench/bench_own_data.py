@@ -64,7 +64,7 @@ def scalar_folders(folder):
 
 
 def jet_text(folder):
-    """The measured jet as OpenPIV writes it, one file a frame. Vectors are rejected at random, and given wild values."""
+    """The measured jet as OpenPIV writes it, one file a frame. Random vectors are rejected, with wild values."""
     jet, random = np.load(public("piv_jet/jet.npz")), np.random.default_rng(0)
     y, x = np.indices(jet["mean"].shape[:2]).reshape(2, -1) * 0.5
     for index, frame in enumerate(jet["mean"] + np.tensordot(jet["coef"][:300], jet["modes"].astype("f4"), 1)):

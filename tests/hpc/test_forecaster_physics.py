@@ -239,7 +239,7 @@ def test_training_on_in_other_units_takes_the_new_stores_normalisation(flow, in_
 
 
 def test_training_on_where_the_solver_does_not_apply_corrects_persistence(flow, tmp_path):
-    part = stored(tmp_path / "s", flow.read()[..., :9], periodic=[True, True, False])
+    part = stored(tmp_path / "s", flow.read()[..., :9], dt=flow.dt, periodic=[True, True, False])
     run("train", "refiner/default", "--store", flow.path, "--out", tmp_path / "a", *QUICK, "train.validate_every=0")
     run("train", "refiner/default", "--store", part.path, "--out", tmp_path / "b", *QUICK, "--init", tmp_path / "a")
     rows = {row["labels"]["forecast"]: row["values"] for row in run_json("evaluate", tmp_path / "b")["rows"]}
