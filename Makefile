@@ -16,6 +16,7 @@ install: .venv/.installed
 
 .venv/.dev: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet --no-deps the_well==1.2.0  # only to compare with; its own pins would downgrade others
 	touch $@
 
 demo: .venv/.installed
