@@ -92,8 +92,13 @@ class Trials:
         hooks = [p.register_post_accumulate_grad_hook(lambda p: reached.add(id(p))) for p in parameters]
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
+
+        def take_pass() -> None:
+            on_device = to_device(batch, model.device)  # which stays alive to the end, as in a real step
+            loss(on_device)["loss"].backward()
+
         with true_float32(model.device, self._dtype):
-            meter = self._measure(lambda: loss(to_device(batch, model.device))["loss"].backward())
+            meter = self._measure(take_pass)
         for parameter, hook in zip(parameters, hooks, strict=True):
             parameter.grad = None
             hook.remove()
