@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from datastore import InputError, Store
+from datastore.common.errors import Stopped
 from datastore.convert.selection import Options
 from hpc.engine.config import Recipe
 from hpc.engine.run import Run
 from jobs import planning
 from jobs.cluster import control, states
 from jobs.cluster.folder import JobFolder
-from jobs.launch import environment
+from jobs.launch import environment, stopping
 from jobs.specs.base import Job
 from jobs.specs.data import ConvertArrayJob, ConvertJob
 from jobs.specs.inference import EvaluateJob, Scores, Unfinished
@@ -109,9 +110,12 @@ def evaluate(
         allow_mismatch=allow_mismatch,
     )
     result = job.run()
-    while isinstance(result, Unfinished):  # the launcher ends this process if another rank fails
-        time.sleep(_OTHER_RANKS_POLL_SECONDS)
-        result = job.merge(result.path)
+    with stopping.armed(job.time_limit) as stop:
+        while isinstance(result, Unfinished):
+            if reason := stop.reason():  # the other ranks have stopped too, and will never finish
+                raise Stopped(f"stopped by {reason} while waiting for other ranks. Call it again to continue.", 0)
+            time.sleep(_OTHER_RANKS_POLL_SECONDS)
+            result = job.merge(result.path)
     return result
 
 

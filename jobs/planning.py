@@ -187,6 +187,7 @@ def _add_stage(
                 raise InputError(
                     "--overwrite would discard the run at every requeue. Remove the old run, or choose a new --out."
                 )
+            job.saved()  # refuses a class that only this process has, which the frozen recipe would hide
             recipe, run = job.resolved_recipe(), str(job.out.resolve())
             frozen = drafted.folder.path / "recipes" / f"{stage.name}-{index}.yaml"
             drafted.recipes[frozen] = recipe

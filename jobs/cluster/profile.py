@@ -13,8 +13,10 @@ from datastore.common.settings import Settings
 from jobs import recipes
 from jobs.launch.stopping import minutes
 
-#: Options of sbatch and srun that ask for GPUs, or describe the nodes that have them.
-_GPU_OPTIONS = re.compile(r"gres.*|.*gpu.*|mem|mem-per-cpu|exclusive|constraint|qos|nodelist|reservation")
+#: Options of sbatch and srun that ask for GPUs, describe the nodes that have them, or rest on their QOS.
+_GPU_OPTIONS = re.compile(
+    r"gres.*|.*gpu.*|cpus-per-task|mem|mem-per-cpu|exclusive|constraint|qos|time|nodelist|reservation"
+)
 #: Variables through which a site or a user gives sbatch its defaults, and the field that each fills.
 _SITE_DEFAULTS = {
     "SBATCH_ACCOUNT": "account",
@@ -131,10 +133,21 @@ class Profile(Resources):
         if not (self.gpus or self.cpu_partition or own or any(re.match("gres|gpus", name) for name in options)):
             return self
         values: dict[str, Any] = dict.fromkeys(("qos", "constraint", "cpus_per_task", "memory"))
-        values |= {"gpus_per_node": 0, "tasks_per_node": self.tasks, "partition": self.cpu_partition or self.partition}
-        values["srun"] = [word for word in self.srun if not _GPU_OPTIONS.fullmatch(word.lstrip("-").split("=")[0])]
+        values |= {"gpus_per_node": 0, "partition": self.cpu_partition or self.partition}
+        values["srun"] = _without_gpu_options(self.srun)
         shared = {name: value for name, value in options.items() if not _GPU_OPTIONS.fullmatch(name)}
         return self.changed(values | own | {"sbatch": shared | self.cpu.sbatch})
+
+
+def _without_gpu_options(words: list[str]) -> list[str]:
+    """An option's value may be a word of its own, which goes or stays with it."""
+    kept, wanted = [], True
+    for word in words:
+        if word.startswith("-"):
+            wanted = not _GPU_OPTIONS.fullmatch(word.lstrip("-").split("=")[0])
+        if wanted:
+            kept.append(word)
+    return kept
 
 
 def load_profile(name: str | None) -> Profile:

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -70,13 +71,15 @@ class Node:
     def parse(cls, line: str) -> Self:
         """From a line of `scontrol --oneliner show nodes`."""
         fields = _fields(line)
-        gpus = re.findall(r"(?:^|,)gpu:(?:([\w.-]+):)?(\d+)(?=[(,]|$)", fields.get("Gres", ""))
+        gpus = Counter[str]()
+        for kind, number in re.findall(r"(?:^|,)gpu:(?:([\w.-]+):)?(\d+)(?=[(,]|$)", fields.get("Gres", "")):
+            gpus[kind] += int(number)
         return cls(
             partitions=fields.get("Partitions", "").split(","),
             features=fields.get("AvailableFeatures", "").split(","),
             cores=int(fields.get("CPUEfctv", fields["CPUTot"])),
             memory=int(fields["RealMemory"]) - int(fields.get("MemSpecLimit", 0)),
-            gpus={kind: int(number) for kind, number in gpus},
+            gpus=dict(gpus),
         )
 
     def suits(self, profile: Profile) -> bool:
@@ -142,8 +145,16 @@ def _with_shares(profile: Profile, partitions: list[Partition], nodes: list[Node
     return profile.changed(defaults)
 
 
+def _takes_whole_nodes(profile: Profile) -> bool:
+    """With a value, as in `exclusive: user`, a node is still shared among some jobs."""
+    return profile.sbatch.get("exclusive") is True
+
+
 def _cores_per_task(profile: Profile, partitions: list[Partition], nodes: list[Node]) -> int:
-    if profile.gpus:
+    offers: list[float]
+    if _takes_whole_nodes(profile):
+        offers = [node.cores for node in nodes]
+    elif profile.gpus:
         offers = [node.cores * profile.gpus / sum(node.gpus.values()) for node in nodes]
     else:
         offers = [DEFAULT_CORES * profile.tasks, *(node.cores for node in nodes)]
@@ -152,7 +163,10 @@ def _cores_per_task(profile: Profile, partitions: list[Partition], nodes: list[N
 
 def _memory(profile: Profile, cores: int, partitions: list[Partition], nodes: list[Node]) -> int:
     """MiB on each node, for a job that has `cores` there."""
-    if profile.gpus:
+    offers: list[float]
+    if _takes_whole_nodes(profile):
+        offers = [node.memory for node in nodes]
+    elif profile.gpus:
         offers = [node.memory * profile.gpus / sum(node.gpus.values()) for node in nodes]
     else:
         offers = [node.memory * min(1, cores / node.cores) for node in nodes]

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _SCORING = ("evaluate", "replay")
 _SUMMARISING = ("collect", "report")
 _NAMED_RUNS = 6
+#: A sweep's key of such a name, as the `n` of a simulation, would be hidden by the table's own column.
+_OWN_COLUMNS = ("n", "complete")
 
 Labels = dict[str, Any]
 #: Merges a task's finished parts into the file that they named. Parts that end together on a network file system may
@@ -163,7 +165,8 @@ def _from_job(folder: JobFolder, merge_parts: MergeParts, found: _Gathered) -> N
             found.missing.append(Missing(task=task.name, why=f"{path} has been removed"))
             continue
         result = read_result(path)
-        labels = {"stage": task.stage} | {key: value for key, value in task.labels.items() if key != "seed"}
+        swept = {f"sweep.{key}" if key in _OWN_COLUMNS else key: value for key, value in task.labels.items()}
+        labels = {"stage": task.stage} | {key: value for key, value in swept.items() if key != "seed"}
         found.add(labels, _name(Path(result.run), folder.path), result)
 
 

@@ -156,6 +156,11 @@ class ExportJob(Job[Submitted]):
     def inputs(self) -> list[Path]:
         return [parse_reference(self.weights)[0].path]
 
+    def takes_setting(self, key: str) -> bool:
+        from jobs.specs.inference import EvaluateJob
+
+        return EvaluateJob(weights=self.weights).takes_setting(key)
+
     def _work(self, stop: Stop) -> Submitted:
         from hpc.inference.trained import Trained
 

@@ -112,3 +112,10 @@ def test_a_plan_from_a_later_release_or_another_tool_is_refused(tmp_path):
 
 def test_a_job_folder_of_format_1_is_retried_from_its_command_lines(format_1):
     assert "s.zarr does not exist" in refusal("retry", format_1 / "local", "--wait")
+
+
+def test_a_sweep_over_n_is_not_hidden_by_the_number_of_seeds(format_1):
+    plan = format_1 / "local" / "plan.json"
+    plan.write_text(plan.read_text().replace('"seed":', '"n":'))
+    table = eddyline.Submission(plan.parent).collect().to_pandas()
+    assert (set(table["sweep.n"]), set(table["n"])) == ({"0", "1"}, {1})
