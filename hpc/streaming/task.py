@@ -45,11 +45,11 @@ class StreamingTask(Task[Config, Forecaster]):
     def create(self, start: FirstStart) -> Forecaster:
         recipe, store = self.recipe, self.store
         survey = self._survey()
-        if start.parent:  # what the network's inputs mean belongs to its weights
+        # The published loss, the official scores and a mask of zeros all need zero to stay zero.
+        zeros = bool((survey == 0).all(-1).any())
+        standardised = recipe.model.kind == "compact" and not zeros and not is_realpde(store)
+        if standardised and start.parent:  # where this data allows either, the inputs keep the meaning that they had
             standardised = Fitted.model_validate(start.parent.fitted).standardised
-        else:  # the published loss, the official scores and a mask of zeros all need zero to stay zero
-            zeros = bool((survey == 0).all(-1).any())
-            standardised = recipe.model.kind == "compact" and not zeros and not is_realpde(store)
         chosen = velocity_channels(store)
         velocity = {"channels": [store.channels[i] for i in chosen], "roles": ["vector", "vector"], "by_name": True}
         data = DataDescription.of(store).model_copy(update=velocity)

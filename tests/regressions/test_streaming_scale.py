@@ -78,6 +78,15 @@ def test_init_on_data_in_other_units_scales_the_network_to_them(tmp_path):
     np.testing.assert_allclose(*forecasts, atol=0.01)
 
 
+def test_init_from_a_flow_without_a_mask_forecasts_the_zeros_of_one(tmp_path):
+    velocity = noise() + 5
+    parent = trained(converted(tmp_path / "whole", velocity), tmp_path / "parent", "train.steps=1")
+    velocity[:, 4:8, 4:8] = 0
+    child = trained(converted(tmp_path / "masked", velocity), tmp_path / "child", "train.steps=1", "--init", parent)
+    forecast = hpc.load(child).stream().step(velocity[:20, ::2, ::2])[0]
+    assert forecast[:, 2:4, 2:4].abs().max() < 0.1
+
+
 @pytest.mark.parametrize("setting", ["model.width=1000000", "model.window=1000000000", "model.multipliers=[1,100000]"])
 def test_an_absurd_streaming_network_gets_one_message(tmp_path, setting):
     store = converted(tmp_path / "flow", noise())
