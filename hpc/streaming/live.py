@@ -45,7 +45,8 @@ class _Graphed:
             for _ in range(_WARM_UP):
                 function(*self.inputs)
         torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(self._graph):
+        # torch's default stream for captures stays on the first GPU that used it, and records no other's kernels.
+        with torch.cuda.graph(self._graph, stream=side):
             self._outputs = function(*self.inputs)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:

@@ -4,6 +4,8 @@ import ast
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import h5py
 import numpy as np
@@ -15,7 +17,7 @@ import datastore
 import hpc
 from hpc.engine.task import FirstStart
 from hpc.inference.importing import import_checkpoint
-from hpc.streaming import scores
+from hpc.streaming import live, scores
 from hpc.streaming.calibrated import Blend
 from hpc.streaming.config import Scoring
 from hpc.streaming.exporter import MODULES
@@ -167,6 +169,13 @@ def test_a_stream_never_computes_in_tf32(model, wake):
         for window in windows_of(wake, 0, (12, 16))[:2]:
             stream.step(window)
     assert seen == {"ieee"}
+
+
+def test_a_graph_is_captured_on_a_stream_of_the_current_gpu(monkeypatch):
+    cuda = MagicMock()
+    monkeypatch.setattr(live, "torch", SimpleNamespace(cuda=cuda))
+    live._Graphed(lambda x: [x], torch.zeros(1))
+    cuda.graph.assert_called_once_with(cuda.CUDAGraph(), stream=cuda.Stream())
 
 
 def intervals_on_noise(errors, noise, windows=20):
