@@ -1,6 +1,7 @@
 """VTV-FM against closed forms and its plain form."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import ot
@@ -17,6 +18,7 @@ from hpc.engine.task import FirstStart, Resources
 from hpc.vtvfm import objective, pairing, samplers, scores
 from hpc.vtvfm.bridge import Hermite, closure, divergence_target, embed
 from hpc.vtvfm.config import LossTerms
+from hpc.vtvfm.fid import FrechetEvaluator
 from hpc.vtvfm.task import GeneratorTask
 from jobs.recipes import resolve
 from tests.reference import vtvfm as plain
@@ -260,6 +262,24 @@ def test_the_frechet_path_with_a_stand_in_network(trained, pictures, tmp_path):
     assert (run / "report.html").read_text().count("data:image/png") == 4 and "is not FID" in (
         run / "report.html"
     ).read_text()
+
+
+def test_the_fid_network_runs_in_full_float32(pictures, tmp_path):
+    np.savez(tmp_path / "stats.npz", mu=np.zeros(3), sigma=np.eye(3))
+    files = [f"evaluate.fid_{name}={tmp_path}/stats.npz" for name in ("network", "statistics")]
+    recipe, store = resolve("vtvfm/smoke", [*files, "evaluate.samples=2", "evaluate.steps=1"]), datastore.open(pictures)
+    evaluator, seen = FrechetEvaluator(recipe, store, "train"), []
+
+    def network(images, return_features):
+        switches = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+        seen.append(([switch.fp32_precision for switch in switches], torch.is_autocast_enabled("cpu")))
+        return images.mean((2, 3))
+
+    evaluator._network = SimpleNamespace(to=lambda device: network)
+    with torch.backends.cudnn.flags(allow_tf32=True), torch.autocast("cpu"):
+        evaluator.score(GeneratorTask(recipe, store).create(FirstStart()), 0)
+        assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+    assert seen == [(["ieee", "ieee"], False)]
 
 
 def test_the_2d_pipeline(tmp_path):
