@@ -160,9 +160,11 @@ class Selection:
             low, high = whole.walls[axis] if whole.walls and not wraps else (False, False)
             layout.walls.append((low and cropped.start == 0, high and cropped.stop == n))
 
-            points = whole.coordinates[axis] if whole.coordinates and not options.spacing else None
+            points = whole.coordinates[axis] if whole.coordinates else None
+            if points is not None and options.spacing:  # the direction stays, or derivatives would change their sign
+                points = spacings[axis] * np.arange(n)[::-1] if points[-1] < points[0] else None
             layout.coordinates.append(None if points is None else points[span])
-            if points is not None and 1 < len(span) < n:
+            if points is not None and not options.spacing and 1 < len(span) < n:
                 layout.spacing.append(float(np.ptp(points[span])) / (len(span) - 1))
             else:
                 layout.spacing.append(spacings[axis] * span.step)

@@ -45,6 +45,15 @@ def _drift(times: np.ndarray) -> np.ndarray:
     return np.abs(times - np.linspace(times[0], times[-1], len(times)))
 
 
+def has_gaps(times: np.ndarray) -> bool:
+    """Whether the stamps rise by one step at a time, except where frames are missing."""
+    gaps = np.diff(times)
+    if not len(gaps) or not (gaps > 0).all():
+        return False
+    single, step, _ = _single_steps(times)
+    return bool(not single.all() and (gaps[~single] >= 1.5 * step).all())
+
+
 def with_step(times: np.ndarray, dt: float) -> np.ndarray:
     """Rising stamps, rescaled so that one step is `dt`. Rounding is undone; gaps and real unevenness stay."""
     if len(times) < 2:

@@ -69,7 +69,10 @@ def _parts(container: Container) -> list[Container]:
 
     def place(name: str) -> tuple[str, str]:
         """The part that a variable belongs to, and its name there."""
-        if match := _NUMBERED.fullmatch(name):
+        variable = container.variables[name]
+        lengths = zip(variable.dims or (), variable.shape, strict=False)
+        is_series = any(dimensions.letter_of(dim) == "t" and n > 1 for dim, n in lengths)  # as u850 and u500 are
+        if not is_series and (match := _NUMBERED.fullmatch(name)):
             return match["number"], match["name"]
         group, _, inner = name.partition("/")
         return (group, inner) if inner else ("", name)
@@ -80,7 +83,9 @@ def _parts(container: Container) -> list[Container]:
         return [container]
     parts = {part: Container(container.path / part, container.format, {}) for part, _ in fields if part}
     common = {name: variable for name, variable in container.variables.items() if place(name)[0] not in parts}
+    outside = ", ".join(name for part, name in fields if not part)
     for part, each in parts.items():
+        each.notes = [f"Left out {outside}, as outside the file's groups and numbered datasets."] if outside else []
         each.variables = {name: v for name, v in common.items() if dimensions.is_coordinate(v) or v.size == 1}
         each.groups[""] = container.attrs | container.groups.get(part, {})
     for name, variable in container.variables.items():
@@ -115,6 +120,7 @@ def from_containers(found: Sequence[Container], options: Options) -> Source:
         axes = space if space and len(found) > 1 and ranks == {len(space)} else dims
         contents = dialect(container, chosen) if dialect else interpret(container, axes, chosen)
         if contents:
+            contents.notes += container.notes
             files.append(contents)
     if not files:
         raise InputError(

@@ -32,8 +32,10 @@ class Field:
         """Gives the channels the names from `--var`, if there are any."""
         if names is None:
             return
+        option = f"--var {self.variable.leaf}={','.join(names)}"
+        if not all(names):
+            raise InputError(f"{option}: a name is blank")
         if len(names) != len(self.channels):
-            option = f"--var {self.variable.leaf}={','.join(names)}"
             raise InputError(f"{option}: {self.variable} has {len(self.channels)} component(s)")
         self.channels = [old.model_copy(update={"name": new}) for old, new in zip(self.channels, names, strict=True)]
 

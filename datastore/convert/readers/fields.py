@@ -50,6 +50,8 @@ def _supplies(placed: Sequence[runs.Placed], offset: int) -> dict[str, list[_Sup
 def _check_same_grid(files: Sequence[Contents]) -> None:
     first = files[0].grid
     for file in files[1:]:
+        if file.grid.letters != first.letters:
+            raise InputError(f"{files[0].path} and {file.path} are on different grids: they span different axes")
         if file.grid.space != first.space:
             raise InputError(
                 f"{files[0].path} and {file.path} are on different grids, of {first.space} and {file.grid.space} "
@@ -63,6 +65,49 @@ def _check_same_grid(files: Sequence[Contents]) -> None:
             raise InputError(f"{files[0].path} and {file.path} are on different grids: their spacings differ")
 
 
+def _check_same_units(files: Sequence[Contents]) -> None:
+    first: dict[str, tuple[str, Contents]] = {}
+    for file in files:
+        units = {channel.name: channel.unit for each in (*file.fields, *file.constants) for channel in each.channels}
+        units |= {"its times": file.time_unit and file.time_unit.partition(" since ")[0], "its grid": file.grid.unit}
+        for name, unit in units.items():
+            if unit and first.setdefault(name, (unit, file))[0] != unit:
+                expected, other = first[name]
+                raise InputError(
+                    f"{other.path} gives {name} in {expected}, but {file.path} in {unit}. Save them in the same units."
+                )
+
+
+def _check_lengths(file: Contents) -> None:
+    for each in (*file.fields, *file.constants):
+        if not each.variable.size:
+            raise InputError(f"{each.variable} is empty: it has the shape {each.variable.shape}")
+        for axis, most, counted in (("t", file.frames, "frames"), ("n", file.samples, "trajectories")):
+            if each.length(axis) not in (1, most):
+                raise InputError(
+                    f"{each.variable} has {each.length(axis)} {counted}, but other variables have {most}. "
+                    "Choose those that go together with --var."
+                )
+
+
+def _renamed(channels: Sequence[Channel], names: Sequence[str]) -> list[Channel]:
+    if len(set(names) - {""}) != len(names) or len(names) != len(channels):
+        known = ", ".join(channel.name for channel in channels)
+        raise InputError(f"--names {','.join(names)}: give a name of its own to each of {known}")
+    return [channel.model_copy(update={"name": name}) for channel, name in zip(channels, names, strict=True)]
+
+
+def _refuse_swaps(old: Sequence[str], new: Sequence[str]) -> None:
+    """One variable under another's name shows that the user expects the channels in another order."""
+    taken = {name.lower() for name in old}
+    for before, after in zip(old, new, strict=False):
+        if after.lower() in taken - {before.lower()}:
+            raise InputError(
+                f"--names {','.join(new)} would call {before} {after}, since the channels come in the order "
+                f"{', '.join(old)}. Name them in that order, or each with --var OLD=NEW."
+            )
+
+
 class Fields(Source):
     """Reads each channel of each frame from the variable that holds it."""
 
@@ -71,6 +116,9 @@ class Fields(Source):
         if (frames := sum(file.samples * file.frames for file in files)) > MAX_FRAMES:
             raise InputError(f"{first.path} claims {frames:,} frames; a store holds up to {MAX_FRAMES:,}")
         _check_same_grid(files)
+        _check_same_units(files)
+        for file in files:
+            _check_lengths(file)
         found = runs.assemble(files, options.dt)
         kind: Kind = "snapshots" if first.independent else "cubes" if len(first.grid.shape) == 3 else "runs"
         self.layout = layout = Layout(first.format, kind, sum(len(run.time) for run in found), [], first.grid.space)
@@ -85,7 +133,7 @@ class Fields(Source):
                 layout.notes.append(f"Left out {', '.join(c.name for c in layout.constants)}, which have no n axis.")
                 layout.constants = []
         else:
-            self._set_times(first, found, spans)
+            self._set_times(files, found, spans)
         self._set_grid(first, options)
 
     def _place(self, found: Sequence[runs.Run]) -> list[range]:
@@ -117,20 +165,22 @@ class Fields(Source):
             return [supply.field.channels[supply.component] for supply in supplies]
 
         channels = described([supplies[0] for supplies in self._supplies])
+        variables = [supplies[0].field.variable for supplies in self._supplies]
+        one_array = all(variable is variables[0] for variable in variables)
+        if options.names and one_array:  # its components are named as they lie in it
+            channels = _renamed(channels, options.names)
         order = list(range(len(channels)))
         if chosen := list(picks(options.var)):
-            variables = [supplies[0].field.variable for supplies in self._supplies]
             order.sort(
                 key=lambda i: chosen.index(variables[i].name if variables[i].name in chosen else variables[i].leaf)
             )
-        elif not first.ordered:
+        elif not first.ordered and not (options.names and one_array):
             order = quantities.usual_order(quantities.with_roles(channels, grid.letters, len(grid.shape)))
         self._supplies, channels = [self._supplies[i] for i in order], [channels[i] for i in order]
-        if options.names:
-            if len(set(options.names) - {""}) != len(options.names) or len(options.names) != len(channels):
-                known = ", ".join(channel.name for channel in channels)
-                raise InputError(f"--names {','.join(options.names)}: give a name of its own to each of {known}")
-            channels = [c.model_copy(update={"name": name}) for c, name in zip(channels, options.names, strict=True)]
+        if options.names and not one_array:
+            if not chosen:
+                _refuse_swaps([channel.name for channel in channels], options.names)
+            channels = _renamed(channels, options.names)
         channels = quantities.with_roles(channels, grid.letters, len(grid.shape))
         layout.channels = [channel.name for channel in channels]
         layout.described = {channel.name: channel for channel in channels}
@@ -141,11 +191,12 @@ class Fields(Source):
                 "Names such as --names u,v,p mark a vector."
             )
 
-    def _set_times(self, first: Contents, found: Sequence[runs.Run], spans: Sequence[range]) -> None:
-        layout = self.layout
+    def _set_times(self, files: Sequence[Contents], found: Sequence[runs.Run], spans: Sequence[range]) -> None:
+        layout, first = self.layout, files[0]
         layout.time, layout.time_unit = np.concatenate([run.time for run in found]), first.time_unit
-        if first.dated and layout.time.min() != 0:
-            layout.parameters["time_origin"] = str(np.datetime64(round(layout.time.min() * 1e6), "us"))
+        if first.dated and np.isfinite(layout.time).all() and layout.time.min() != 0:
+            origin = min(np.nanmin(file.time) for file in files if file.time is not None)  # before --dt rescaled it
+            layout.parameters["time_origin"] = str(np.datetime64(round(origin * 1e6), "us"))
             layout.time = (layout.time - layout.time.min()).round(6)
         layout.trajectories = [
             Trajectory(start=span.start, stop=span.stop, parameters=run.parameters)

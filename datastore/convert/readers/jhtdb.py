@@ -108,11 +108,6 @@ def _field(variable: Variable, quantity: str) -> Field:
     return Field(variable.checked(), "zyxc" if shape[-1] == len(channels) else "czyx", channels)
 
 
-def _same_values(first: Variable, second: Variable) -> bool:
-    pieces = first.pieces(tuple(slice(0, n, 1) for n in first.shape))
-    return first.shape == second.shape and all(np.array_equal(first.read(at), second.read(at)) for at in pieces)
-
-
 class Cutouts(Source):
     """One dataset per quantity and time, in any number of files."""
 
@@ -156,7 +151,7 @@ class Cutouts(Source):
             else:
                 time = (int(match[3]) - 1) * (options.dt or step)
             first = self.entries.setdefault((round(time, 12), quantity), field)
-            if first is not field and not _same_values(first.variable, field.variable):
+            if first is not field and not first.variable.equals(field.variable):
                 raise InputError(f"{first.variable.path} and {file.path} both hold {match[0]}, with different values")
         return cutout
 

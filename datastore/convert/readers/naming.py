@@ -18,7 +18,7 @@ _COMMON = ("re_tau", "retau", "re", "ra", "pr", "mach", "aoa", "nu")
 _RARER = ("Ma", "Pm", "Fr", "Ro", "Ri", "Sc", "Pe", "We")
 PARAMETERS = (*_COMMON, *map(str.lower, _RARER))
 _BARE_KEY = rf"({'|'.join(_COMMON)}|(?-i:{'|'.join(_RARER)}))[_=]?"
-_KEY_WITH_SIGN = r"(?!(?:t|time|i|it|n|step|frame)=)([a-z]+)="
+_KEY_WITH_SIGN = r"(?!(?:t|time|i|it|iter|iteration|n|step|timestep|cycle|frame|index|snap|snapshot)=)([a-z]+)="
 _PARAMETER = re.compile(rf"(?<![a-z])(?:{_BARE_KEY}|{_KEY_WITH_SIGN})({_NUMBER})", re.IGNORECASE)
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation"), "val"
@@ -82,7 +82,10 @@ def series(paths: Sequence[Path]) -> list[dict[Path, float]]:
         # In `snap_0010_t0.5` both numbers count frames; in `run2_0010` the first tells runs apart.
         groups = [list(numbers)] if len(runs) == len(numbers) else list(runs.values())
         for group in groups:
-            found.append(dict(sorted(((path, numbers[path][varying[-1]]) for path in group), key=lambda item: item[1])))
+            group.sort(key=numbers.__getitem__)
+            last = [numbers[path][varying[-1]] for path in group]
+            place = varying[-1] if last == sorted(last) else varying[0]  # in `snap_0010_E0.5` the last is no count
+            found.append({path: numbers[path][place] for path in group})
     return found
 
 

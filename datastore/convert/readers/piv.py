@@ -21,7 +21,9 @@ from datastore.format.metadata import Channel
 
 #: Headers are in whatever code page the laboratory's computer has, and only their ASCII matters.
 _OTHER_BYTES = "surrogateescape"
-_WRITTEN_BY_PIV = re.compile(rb"#DaVis|PIVlab|VARIABLES *= *\"+X\b[^\n]*\"(?:U|Vx)\b|\bflags\W+mask\b", re.IGNORECASE)
+_WRITTEN_BY_PIV = re.compile(
+    rb'#DaVis|PIVlab|^(?=.*VARIABLES *=)(?=.*"X\b).*"(?:U|Vx)\b|\bflags\W+mask\b', re.IGNORECASE | re.MULTILINE
+)
 _HEADING = re.compile(r"(?P<name>vector[ _]type|[^\s\[(]*)\s*[\[(]?(?P<unit>[^\])]*)[\])]?", re.IGNORECASE)
 _TECPLOT_NAMES = re.compile(r"VARIABLES *=(.*?)(?:DATASETAUXDATA|ZONE|$)", re.DOTALL)
 _PIVLAB_FRAME = re.compile(rb"^FRAME: (\d+)", re.MULTILINE)

@@ -17,6 +17,8 @@ from datastore.convert.readers.contents import Contents, Field
 from datastore.format.metadata import Parameter
 
 T = TypeVar("T")
+#: Stamps of one frame may differ by this share of a step, as rounding makes them.
+_SAME_TIME = 0.1
 
 
 class Placed(NamedTuple):
@@ -55,11 +57,23 @@ def _channel_names(file: Contents) -> tuple[str, ...]:
     return tuple(sorted(channel.name for each in file.fields for channel in each.channels))
 
 
+def _check_same_constants(first: Contents, other: Contents) -> None:
+    ours, theirs = ({each.variable.name: each.variable for each in file.constants} for file in (first, other))
+    for name in ours.keys() & theirs.keys():
+        if not ours[name].equals(theirs[name]):
+            raise InputError(
+                f"{first.path} and {other.path} follow each other in time, but differ in {name}, which has no time "
+                "axis. Put separate runs in separate folders, or leave it out with --var."
+            )
+
+
 def _joined(files: Sequence[Contents], time: np.ndarray, timed: bool, name: str, sample: int = 0) -> Run:
     """A run of files that follow each other. It has the parameters on which they all agree."""
     edges = np.cumsum([0, *(file.frames for file in files)]).tolist()
     spans = itertools.starmap(range, itertools.pairwise(edges))
     fields = [Placed(each, sample, span) for file, span in zip(files, spans, strict=True) for each in file.fields]
+    for file in files[1:]:
+        _check_same_constants(files[0], file)
     constants = [Placed(each, sample, range(1)) for each in files[0].constants]
     first, *others = (file.parameters_of(sample) for file in files)
     parameters = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
@@ -70,10 +84,13 @@ def _runs_within(file: Contents, dt: float | None) -> list[Run]:
     """The trajectories of a file that holds whole ones."""
     runs = []
     for sample in range(file.samples):
-        if file.time is None or dt:
-            time = np.arange(file.frames) * (dt or file.dt or 1.0)
-        else:
-            time = file.time[sample] if file.time.ndim == 2 else file.time
+        time = np.arange(file.frames) * (dt or file.dt or 1.0)
+        if file.time is not None:
+            stated = file.time[sample] if file.time.ndim == 2 else file.time
+            if not dt:
+                time = stated
+            elif len(stated) == file.frames and timeline.has_gaps(stated):
+                time = timeline.with_step(stated, dt)
         if len(time) != file.frames:
             raise InputError(f"{file.path} has {len(time)} times for {file.frames} frames. --dt sets the step.")
         name = naming.stem(file.path) + (f"[{sample}]" if file.samples > 1 else "")
@@ -121,6 +138,14 @@ def _runs_of_like_files(files: Sequence[Contents], dt: float | None, folder: str
     return runs
 
 
+def _same_times(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """To within a share of a step. Dates are such large numbers that a share of their size would be hours."""
+    if ours.shape != theirs.shape:
+        return False
+    slack = _SAME_TIME * np.abs(np.diff(ours)).min() if len(ours) > 1 else min(1e-6 * abs(ours[0]), _SAME_TIME)
+    return bool((np.abs(ours - theirs) <= slack).all())
+
+
 def _runs_of_folder(files: Sequence[Contents], dt: float | None, folder: str) -> list[Run]:
     """Files that hold different channels, such as u.nc and v.nc, fill in the same runs."""
     kinds = _grouped(files, _channel_names)
@@ -140,7 +165,7 @@ def _runs_of_folder(files: Sequence[Contents], dt: float | None, folder: str) ->
                 run.constants += others[0].fields
             continue
         for run, other in itertools.zip_longest(runs, others):
-            if not run or not other or run.time.shape != other.time.shape or not np.allclose(run.time, other.time):
+            if not run or not other or not _same_times(run.time, other.time):
                 raise InputError(
                     f"{(run or runs[0]).path} and {(other or others[0]).path} begin series with different frames. "
                     "Add the missing files, or choose the variables with --var."

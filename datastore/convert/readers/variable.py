@@ -121,6 +121,13 @@ class Variable:
         except (ValueError, TypeError) as error:
             raise InputError(f"{self} cannot be unpacked with {packing}: {error}") from error
 
+    def equals(self, other: "Variable") -> bool:
+        """Whether the two have the same shape and values, and the same ones missing."""
+        pieces = self.pieces(tuple(slice(0, n, 1) for n in self.shape))
+        return self.shape == other.shape and all(
+            np.array_equal(self.read(piece), other.read(piece), equal_nan=True) for piece in pieces
+        )
+
     def pieces(self, index: Index) -> Iterator[Index]:
         """Cuts `index` into parts that each span a bounded stretch of the file, and split no chunk."""
         order = list(range(len(self.shape)))
@@ -157,6 +164,8 @@ class Container:
     groups: dict[str, Attributes] = field(default_factory=dict)
     #: True for one array that has no name of its own, as in a .npy file.
     bare: bool = False
+    #: What the user should know about how it was read.
+    notes: list[str] = field(default_factory=list)
 
     @property
     def attrs(self) -> Attributes:
