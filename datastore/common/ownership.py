@@ -185,20 +185,24 @@ def _receipts(path: Path) -> list[Path]:
     return list((path.parent / RECEIPTS).glob(f"{atomic_io.value_digest(path.name)}-*"))
 
 
+def _is_version_1_page(path: Path) -> bool:
+    begins = _VERSION_1_PAGE.match(_head(path).decode(errors="replace")) is not None
+    return begins and path.read_bytes().rstrip().endswith(b"</html>")
+
+
 def _from_version_1(path: Path) -> bool:
     """Version 1 left no receipts, so its pages and summaries are known by their form."""
     try:
         if path.suffix == ".html":
-            begins = _VERSION_1_PAGE.match(_head(path).decode(errors="replace")) is not None
-            return begins and path.read_bytes().rstrip().endswith(b"</html>")
+            return _is_version_1_page(path)
         if path.name == "summary.json":
             summary = json.loads(path.read_bytes())
             rows_fit = all({"labels", "n", "values", "spread"} <= row.keys() for row in summary["rows"])
-            return rows_fit and {"complete", "missing"} <= summary.keys()
+            return rows_fit and summary.keys() == {"complete", "missing", "rows"}
         if path.name == "summary.csv":
             with path.open(encoding="utf-8", newline="") as file:
                 header = next(csv.reader(file))
-            return header[header.index("complete") - 1] == "n" and is_ours(path.with_suffix(".html"))
-    except (ValueError, KeyError, TypeError, AttributeError, StopIteration, RecursionError, csv.Error):
+            return header[header.index("complete") - 1] == "n" and _is_version_1_page(path.with_suffix(".html"))
+    except (ValueError, KeyError, TypeError, AttributeError, StopIteration, RecursionError, OSError, csv.Error):
         pass
     return False

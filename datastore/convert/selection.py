@@ -140,6 +140,9 @@ class Selection:
         dims, layout = len(whole.space), self.layout
         if not dims and (options.crop or options.stride != [1]):
             raise InputError("--crop and --stride need a grid, and a point set has none; use --frames")
+        if options.periodic not in (None, "none") and not set(options.periodic or "") <= set(axis_names(dims)):
+            axes = ", ".join(axis_names(dims)) or "none"
+            raise InputError(f"--periodic {options.periodic} names an axis that the data lacks (its axes: {axes})")
         crops = _per_axis((options.crop or ":").split(","), dims, "--crop")
         strides = _per_axis(options.stride, dims, "--stride")
         spacings = _per_axis(options.spacing or whole.spacing or [1.0], dims, "--spacing")
@@ -169,6 +172,8 @@ class Selection:
             else:
                 layout.spacing.append(spacings[axis] * span.step)
         layout.space = tuple(map(len, self._spans))
+        if options.spacing:  # it may be in any unit
+            layout.length_unit = None
 
     def _choose_frames(self, whole: Layout, options: Options) -> None:
         cut = parse_slice(options.frames or ":", "--frames")

@@ -26,7 +26,7 @@ _EVEN_WITHIN = 0.01
 class Record(BaseModel):
     """The base of the models here: fixed once made, and strict about its keys."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class Channel(Record):

@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 
 import eddyline
 from datastore import InputError
@@ -130,3 +131,15 @@ def test_a_field_outside_the_groups_of_frames_is_reported(tmp_path):
 def test_a_file_that_does_not_fit_is_named(tmp_path, message, second):
     with pytest.raises(InputError, match=message):
         convert_files(tmp_path, plane(HOURS), second)
+
+
+def test_zeros_in_a_zarr_2_array_are_values(tmp_path):
+    values = np.where(np.arange(9) == 0, 0, PLANE[:, 0])
+    group = zarr.open_group(tmp_path / "a.zarr", zarr_format=2)
+    group.create_array("p", data=values, fill_value=0, attributes={"_ARRAY_DIMENSIONS": TYX})
+    np.testing.assert_array_equal(eddyline.convert(tmp_path / "a.zarr", tmp_path / "s").read()[:, 0], values)
+
+
+def test_an_axis_that_the_data_lacks_cannot_be_periodic(tmp_path):
+    with pytest.raises(InputError, match="lacks"):
+        eddyline.convert(plane(), tmp_path / "s", periodic="xz")

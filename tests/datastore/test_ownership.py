@@ -81,7 +81,7 @@ def test_the_reports_and_summaries_of_version_1_are_ours(tmp_path):
     files = sorted((ROOT / "tests/fixtures/version-1-summary").iterdir())
     assert len(files) == 4 and all(map(ownership.is_ours, files))
     put(tmp_path, *(file.name for file in files))
-    (tmp_path / "summary.json").write_text('{"rows": []}')
+    (tmp_path / "summary.json").write_text('{"rows": [], "complete": true, "missing": [], "notes": []}')
     assert not any(map(ownership.is_ours, tmp_path.iterdir()))
 
 

@@ -73,10 +73,10 @@ def test_the_users_own_summary_and_report_are_kept(seeds, tmp_path):
     folder = shutil.copytree(seeds[0], tmp_path / "runs")
     theirs = [folder / name for name in ("summary.csv", "summary.json", "report.html")]
     for file in theirs:
-        file.write_text("mine")
+        file.write_text("n,complete")  # columns that ours has too
     for _ in range(2):  # our own are replaced, and do not pile up
         written = [*run_json("collect", folder)["files"], run_json("report", folder)["report"]]
-    assert [file.read_text() for file in theirs] == ["mine"] * 3
+    assert [file.read_text() for file in theirs] == ["n,complete"] * 3
     assert [name.rpartition("/")[2] for name in written] == [
         "summary-2.csv",
         "summary-2.json",

@@ -183,7 +183,10 @@ def _zarr(path: Path) -> Container:
         if not bare and all(variable.dims or not variable.shape for variable in found.variables.values()):
             # xarray has its own ways to record a fill value in each version of Zarr.
             for key, decoded in xr.open_zarr(path, decode_cf=False, chunks=None, consolidated=False).variables.items():
-                found.variables[str(key)].attrs = dict(decoded.attrs)
+                attrs = found.variables[str(key)].attrs = dict(decoded.attrs)
+                # In Zarr 2, xarray takes the value of unwritten chunks, by default 0, to mean a missing value.
+                if root.metadata.zarr_format == 2 and "scale_factor" not in attrs and attrs.get("_FillValue") == 0:
+                    del attrs["_FillValue"]
     return found
 
 
