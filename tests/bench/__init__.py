@@ -1,1 +1,5 @@
-"""Benchmarks: `make bench`, or `make bench ARGS="name ..."`. Nothing here is a test."""
+"""Benchmarks: `make bench`, or `make bench ARGS="name ..."`. Both forms of a comparison use the command's allocator."""
+
+from hpc.engine import allocator
+
+allocator.tune()

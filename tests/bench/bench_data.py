@@ -54,7 +54,8 @@ def storing(scratch, side=128):
         Computed("copy", layout, lambda: iter(plain.read())), scratch / "zip", writer.WriteOptions(compress=True)
     )
     compressed = datastore.open(scratch / "zip")
-    with zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}):
+    # A thread each: the loader runs one read on each core.
+    with zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline", "threading.max_workers": 1}):
         array = zarr.open_array(plain.fields.path, mode="r")
     direct, zarrs, unpacked = interleaved(plain.read, lambda: array[:], compressed.read, repeats=7)
     ratio(f"10 frames of {side}³: the direct reader against zarrs", direct, zarrs, 1.5)
