@@ -12,6 +12,7 @@ import eddyline
 from datastore import InputError
 from datastore.common.progress import Progress
 from hpc.engine import memory, start
+from hpc.engine.devices import autocast
 from hpc.engine.placement import Placement
 from hpc.engine.process_group import ProcessGroup
 from hpc.engine.request import Request
@@ -84,7 +85,7 @@ def beginning_without_values(name, store, request):
 
 
 def planned_and_live(name, gigabytes, request, card):
-    """The plan, and the most bytes alive in a whole step and a validation."""
+    """The plan, and the most bytes alive in a whole step and a validation with its preview."""
     recipe, store = resolve(name), store_for(name, request)
     beginning = beginning_without_values(name, store, request)
     card.start_afresh()
@@ -99,6 +100,8 @@ def planned_and_live(name, gigabytes, request, card):
     if task.validations:
         task.validations = 1
         assert trainer.validation_scores()
+        with torch.no_grad(), autocast(group.device, dtype):
+            task.preview(trainer.ema.eval(), request.getfixturevalue("tmp_path") / "preview.png")
     trainer.prefetcher.close()
     print(f"{name} on {gigabytes} GB: {footprint.plan.describe()}; live {card.peak / 2**30:.3f} GiB")
     return footprint.plan, card.peak
