@@ -4,7 +4,7 @@ stages:
   cubes: {command: "data export {dir}/simulated.zarr {dir}/cubes"}
   convert: {command: "data convert {dir}/cubes {dir}/turbulence.zarr"}
   train:
-    command: train refiner/demo --store {dir}/turbulence.zarr --out {dir}/run
+    command: train refiner/default --store {dir}/turbulence.zarr --out {dir}/run train.steps=250 train.batch=2 train.validate_every=50
     resources: {tasks_per_node: 2}
   evaluate: {command: "evaluate {dir}/run"}
   report: {command: "report {dir}/run"}

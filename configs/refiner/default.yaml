@@ -1,7 +1,7 @@
 method: refiner
-description: Our refiner, which corrects a spectral solver and turns off whatever does not apply to the store
-model: {width: 64, multipliers: [1, 2, 2, 4], blocks: 2, residual: true, periodic: true, prior: true}
+description: Our forecaster, a lean gated network that corrects the best prior that the store allows
+model: {network: gated, width: 32, multipliers: [1, 2], blocks: 1, residual: true, periodic: true, prior: auto}
 refine: {levels: 0}
 data: {augment: true}
-train: {epochs: 50, batch: 1, lr: 2e-3, warmup: 20, weight_decay: 1e-5, ema: 0.995}
+train: {epochs: 50, batch: 1, lr: 4e-3, warmup: 20, weight_decay: 1e-5, ema: 0.995}
 evaluate: {project: auto}

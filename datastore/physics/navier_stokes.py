@@ -1,6 +1,7 @@
 """Incompressible Navier-Stokes in a periodic 2D or 3D box: pseudo-spectral, dealiased by the two-thirds rule."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ class NavierStokes:
         self.box, self.viscosity, self.forced = box, viscosity, forced
         self._highest = (box.k * box.resolved).amax(box.dims, keepdim=True)
         self._resolved = box.resolved.to(box.gradient)
+        self._linear = -viscosity * box.k2
         self._latest: tuple[Tensor, Tensor, Tensor] | None = None
 
     def advance(self, modes: Tensor, duration: float, max_steps: int = _MAX_STEPS) -> Tensor:
@@ -31,16 +33,19 @@ class NavierStokes:
         They are NaN if that would be more than `max_steps`.
         """
         while duration > 0:
-            needed = duration * (self._terms(modes)[0].abs() * self._highest).sum(0).max().item() / COURANT
+            needed = duration * self._steps_per_time(self._terms(modes)[0])
             if not needed < max_steps:
                 return modes * math.nan
             steps = max(1, math.ceil(needed))
             dt = duration / steps
-            modes = runge_kutta(modes, self.advection, -self.viscosity * self.box.k2, dt)
+            modes = runge_kutta(modes, self.advection, self._linear, dt)
             if self.forced:
                 modes = self.force(modes)
             duration = 0 if steps == 1 else duration - dt
         return modes
+
+    def _steps_per_time(self, velocity: Tensor) -> float:
+        return (velocity.abs() * self._highest).sum(0).max().item() / COURANT
 
     def force(self, modes: Tensor) -> Tensor:
         """Rescales the two largest shells to their fixed energies."""
@@ -52,7 +57,7 @@ class NavierStokes:
         box = self.box
         u, lamb = self._terms(modes)
         head = -(box.gradient * lamb).sum(0) * box.inverse_k2  # p + ½|u|²
-        pressure = (head - box.forward(0.5 * u.square().sum(0))) * (box.resolved & (box.k2 > 0))
+        pressure = (head - box.forward(0.5 * u.square().sum(0))) * self._resolved * (box.k2 > 0)
         return torch.cat([u, box.inverse(pressure)[None]])
 
     def advection(self, modes: Tensor) -> Tensor:
@@ -68,6 +73,41 @@ class NavierStokes:
             lamb = cross(u, vorticity) if len(u) == 3 else torch.stack([u[1], -u[0]]) * vorticity
             self._latest = modes, u, box.forward(lamb).mul_(self._resolved)
         return self._latest[1:]
+
+
+class LargeEddies(NavierStokes):
+    """The same equation for flows that the grid does not resolve, on nearly all of its modes.
+
+    It keeps a sphere of wavenumbers, whose few aliased products fall where a hyperviscosity removes them. That damps
+    the last mode at the rate `damping` × its wavenumber. The whole flow is also carried along by `drift`.
+    """
+
+    #: The share of the Nyquist wavenumber that is kept.
+    CUTOFF = 0.94
+    #: Beyond RK4's limit, since only the damped modes pass that, and only at the fastest point.
+    _COURANT = 3.2
+    _ORDER = 8
+
+    def __init__(self, box: SpectralGrid, viscosity: float, damping: float, drift: Sequence[float]) -> None:
+        super().__init__(box, viscosity)
+        share = self.share_of_cutoff(box)
+        cutoffs = [self.CUTOFF * math.pi / step for step in box.spacing[::-1]]
+        self._cutoffs, self._resolved = cutoffs, (share < 1).to(box.gradient)
+        turning = torch.stack([k * speed for k, speed in zip(box.k, drift, strict=True)]).sum(0)
+        self._linear = torch.complex(self._linear - damping * min(cutoffs) * share**self._ORDER, -turning)
+
+    @classmethod
+    def share_of_cutoff(cls, box: SpectralGrid) -> Tensor:
+        """Each mode's wavenumber over the highest that is kept in its direction."""
+        cycles = [torch.fft.fftfreq(n, device=box.k.device) for n in box.shape]
+        cycles[-1] = cycles[-1][: box.k2.shape[-1]]
+        return torch.stack(torch.meshgrid(*cycles, indexing="ij")).square().sum(0).sqrt() * (2 / cls.CUTOFF)
+
+    def _steps_per_time(self, velocity: Tensor) -> float:
+        squares = torch.zeros_like(velocity[0])
+        for component, cutoff in zip(velocity, self._cutoffs, strict=True):
+            squares.addcmul_(component, component, value=cutoff**2)
+        return math.sqrt(squares.max().item()) / self._COURANT
 
 
 def taylor_green(box: SpectralGrid) -> Tensor:

@@ -23,7 +23,7 @@ class SpectralGrid:
     ) -> None:
         self.shape = tuple(shape)
         self.dims = tuple(range(-len(shape), 0))
-        spacing = spacing or [2 * math.pi / n for n in shape]
+        self.spacing = spacing = tuple(spacing or [2 * math.pi / n for n in shape])
         modes = [torch.fft.fftfreq(n, 1 / n, dtype=dtype, device=device).round() for n in shape]
         modes[-1] = modes[-1][: shape[-1] // 2 + 1].abs()
         grids = torch.meshgrid(*modes, indexing="ij")

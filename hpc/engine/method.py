@@ -41,14 +41,17 @@ class Imported:
 class FrameForecast(Protocol):
     """The frames that `eddyline forecast` writes. Making one checks the request, and needs no torch."""
 
+    #: The number of independent forecasts, which follow one another in the new store.
+    members: int
+
     def layout(self) -> "Layout":
         """The description of the new store. Its `parameters` must hold every setting that the frames depend on."""
 
     def constants(self) -> np.ndarray | None:
         """The new store's constant fields, as (trajectory, constant, *space), if it has any."""
 
-    def frames(self, model: Any) -> Iterator[np.ndarray]:
-        """Frame after frame, each (channel, *space) in physical units."""
+    def frames(self, model: Any, member: int) -> Iterator[np.ndarray]:
+        """One member, frame after frame, each (channel, *space) in physical units."""
 
 
 class BlockSampler(Protocol):

@@ -16,14 +16,17 @@ from torch import Tensor, nn
 from datastore import InputError
 from hpc.engine import plugins
 from hpc.forecasting.config import Network
+from hpc.nets.gated import GatedNet
 from hpc.nets.unet import UNet
+
+BUILT_IN: dict[str, type[UNet | GatedNet]] = {"unet": UNet, "gated": GatedNet}
 
 
 def build(settings: Network, in_channels: int, out_channels: int, dims: int) -> nn.Module:
     """The network that `model.network` names."""
-    if settings.network == "unet":
+    if settings.network in BUILT_IN:
         size: dict[str, Any] = {"width": settings.width, "multipliers": settings.multipliers, "blocks": settings.blocks}
-        return UNet(in_channels, out_channels, dims, **size)
+        return BUILT_IN[settings.network](in_channels, out_channels, dims, **size)
     network_class = plugins.network_class(settings.network)
     try:
         inspect.signature(network_class).bind(in_channels, out_channels, dims, **settings.options)
@@ -39,7 +42,9 @@ def call(network: nn.Module, inputs: Tensor, out_channels: int, wrap: Sequence[b
     """The network's output as float32. One with complex weights runs without autocast, as they have no 16-bit form."""
     if set_wrap := getattr(network, "set_wrap", None):
         set_wrap(wrap)
-    is_complex = not isinstance(network, UNet) and any(weight.is_complex() for weight in network.parameters())
+    is_complex = not isinstance(network, UNet | GatedNet) and any(
+        weight.is_complex() for weight in network.parameters()
+    )
     with torch.autocast(inputs.device.type, enabled=False) if is_complex else nullcontext():
         output = network(inputs, *more)
     expected = (len(inputs), out_channels, *inputs.shape[2:])

@@ -11,6 +11,9 @@ from hpc.engine import config, plugins
 
 #: The limits lie far beyond any use. They turn a mistyped number into a message before anything is allocated.
 _MAX_WIDTH, _MAX_BLOCKS, _MAX_FRAMES, _MAX_ROUNDS = 4096, 64, 1024, 100_000
+MAX_MEMBERS = 1000
+#: The backbones that have a short name.
+NETWORKS = ("unet", "gated")
 
 Region = tuple[slice, ...]
 
@@ -25,7 +28,7 @@ class Network(Settings):
     """The backbone, and what it sees and predicts."""
 
     network: str = "unet"
-    #: Keyword arguments for a user's network. The U-Net has the three fields that follow.
+    #: Keyword arguments for a user's network. The built-in ones have the three fields that follow.
     options: dict[str, JsonValue] = Field(default={})
     width: int = Field(64, ge=2, le=_MAX_WIDTH, multiple_of=2)
     multipliers: list[Annotated[int, Field(ge=1)]] = Field(default=[1, 2, 2, 4], min_length=1, max_length=8)
@@ -34,19 +37,22 @@ class Network(Settings):
     horizon: int = Field(5, ge=1, le=_MAX_FRAMES)
     residual: bool = False
     periodic: bool = False
-    prior: bool = False
+    #: `auto` and `lagrangian` are chosen by measurement. True is a solver that starts from the last frame alone.
+    prior: bool | Literal["auto", "lagrangian"] = False
+    #: Input channels of white noise, which make each forecast one member of an ensemble.
+    noise: int = Field(0, ge=0, le=_MAX_WIDTH)
 
     @field_validator("network")
     @classmethod
     def _names_a_network(cls, name: str) -> str:
-        return _built_in_or_reference(name, ("unet",), "my_nets:Net")
+        return _built_in_or_reference(name, NETWORKS, "my_nets:Net")
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.prior and not self.residual:
-            raise ValueError("model.prior needs model.residual=true, since the network corrects the solver")
-        if self.options and self.network == "unet":
-            raise ValueError("model.options is for your own network; the U-Net has width, multipliers and blocks")
+            raise ValueError("model.prior needs model.residual=true, since the network corrects the prior")
+        if self.options and self.network in NETWORKS:
+            raise ValueError("model.options is for your own network; ours have width, multipliers and blocks")
         if (widest := self.width * max(self.multipliers)) > _MAX_WIDTH:
             raise ValueError(f"model.width times model.multipliers gives {widest} channels; the most is {_MAX_WIDTH}")
         return self
@@ -60,7 +66,7 @@ class Train(config.Train):
     @field_validator("loss")
     @classmethod
     def _names_a_loss(cls, name: str) -> str:
-        return _built_in_or_reference(name, ("mse", "mae"), "my_losses:spectral")
+        return _built_in_or_reference(name, ("mse", "mae", "crps"), "my_losses:spectral")
 
 
 class Data(Settings):
@@ -82,6 +88,7 @@ class Evaluate(Settings):
     stride: PositiveInt | None = None
     project: Literal["auto", "off", "end", "level"] = "off"
     seed: NonNegativeInt = 0
+    members: int = Field(1, ge=1, le=MAX_MEMBERS)
 
 
 class Engine(config.Engine):
@@ -104,6 +111,19 @@ class ForecastRecipe(config.Recipe):
         if self.model.prior and self.data.crop and self.data.rounds > 1:
             raise ValueError("with model.prior, data.rounds > 1 needs whole frames; set data.crop=null")
         return self
+
+    @model_validator(mode="after")
+    def _members_differ(self) -> Self:
+        if self.train.loss == "crps" and not self.model.noise:
+            raise ValueError("train.loss=crps compares members, which need model.noise=4 or so in order to differ")
+        if self.evaluate.members > 1 and not self.is_random:
+            raise ValueError("this model draws no noise, so its members would all be the same; train refiner/ensemble")
+        return self
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a forecast depends on its seed."""
+        return self.model.noise > 0
 
     @model_validator(mode="after")
     def _drop_idle_lead_in(self) -> Self:

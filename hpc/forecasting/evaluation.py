@@ -57,7 +57,7 @@ class Rollouts(Evaluator):
             # A null in an item is a score that was not finite; as a float it is NaN again.
             forecasts = {
                 name: {key: np.array([run[name][key] for run in found], float) for key in found[0][name]}
-                for name in ("model", "persistence", "solver", "truth")
+                for name in ("model", "member", "persistence", "solver", "lagrangian", "truth")
                 if name in found[0]
             }
             for name, runs in forecasts.items():
@@ -78,6 +78,11 @@ class Rollouts(Evaluator):
                 for index, channel in enumerate(self._channels):
                     one = _errors(own, slice(index, index + 1))
                     values |= {f"{name}.{channel}": value for name, value in one.items()}
+            if "crps" in own:
+                values["crps"] = _weighted(own["crps"], own["valid"])
+                # A ratio in each channel, so that it has no units.
+                spread, error = ((own[key] * own["valid"]).sum(0) for key in ("variance", "mse"))
+                values["spread_over_error"] = _weighted(np.sqrt(spread / error), error > 0)
             if "energy" in own:
                 ours, theirs = own["energy"].sum(1), truth["energy"].sum(1)
                 values |= {"div_max": own["div_max"].mean(), "div_mean": own["div_mean"].mean()}

@@ -13,7 +13,7 @@ from matplotlib.ticker import NullFormatter
 
 from hpc.engine.evaluator import Details, Row
 
-_COLOURS = {"model": "C0", "persistence": "C1", "solver": "C2", "truth": "black"}
+_COLOURS = {"model": "C0", "persistence": "C1", "solver": "C2", "lagrangian": "C2", "member": "C4", "truth": "black"}
 _ANIMATED_FROM, _MOST_ANIMATED = 20, 100
 #: A spectrum is drawn down to this share of the truth's peak. Below that it is rounding.
 _SPECTRUM_FLOOR = 1e-12

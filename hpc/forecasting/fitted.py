@@ -27,7 +27,7 @@ class InputScale(Record):
 class Inputs(Record):
     """What the network is given besides the frames. Its weights depend on this, so --init keeps it."""
 
-    #: The solver's forecast.
+    #: A prior's forecast.
     prior: bool = False
     #: Which cells of each past frame are missing.
     mask: bool = False
@@ -60,6 +60,42 @@ class SolverUnits(Record):
     solved: list[bool]
 
 
+class Carrier(Record):
+    """The velocity that carries the flow, in the grid's lengths per unit of time: (stored - centre) × gain + drift.
+
+    Components are along x, y[, z]. For a vorticity there is one centre and one gain.
+    """
+
+    centres: list[float]
+    gains: list[float]
+    drift: list[float]
+
+
+class Lagrangian(Record):
+    """What Lagrangian persistence takes from the training frames."""
+
+    carrier: Carrier
+    #: (lead, 2, channel): how much counts of the change by being carried, and of the carried tendency.
+    weights: list[list[list[float]]]
+
+
+class Assimilation(Record):
+    """What the assimilating solver takes from the training frames. It is in the store's lengths and time."""
+
+    #: The channels that it is shown: the velocity along x, y[, z], or a plane flow's vorticity.
+    observed: list[int]
+    carrier: Carrier
+    viscosity: float
+    #: A speed. Times the highest wavenumber, it is the rate at which the hyperviscosity damps that.
+    damping: float
+    #: Whether something keeps the flow's energy from falling.
+    steady: bool
+    #: The channels that it forecasts.
+    channels: list[int] = Field(default=[])
+    #: For each channel that is not observed, how much it changes with the solver's pressure.
+    densities: list[float] = Field(default=[])
+
+
 class Orientation(Record):
     """A rotation or reflection of a grid: new axis i is old axis order[i], reversed if flips[i]."""
 
@@ -90,7 +126,12 @@ class Fitted(Record):
     inputs: Inputs = Inputs()
     #: The channels that never changed in training, which persist.
     steady: list[int] = Field(default=[])
+    #: Whether the training frames had missing values.
+    masked: bool = False
+    #: The prior of `model.prior=true`, or those that `auto` and `lagrangian` have chosen.
     solver: SolverUnits | None = None
+    assimilation: Assimilation | None = None
+    lagrangian: Lagrangian | None = None
     symmetries: Symmetries | None = None
     #: If the velocity is divergence-free, the factor that each component, along x, y[, z], has in that divergence.
     solenoidal: list[float] | None = None
@@ -123,6 +164,13 @@ class Fitted(Record):
             spectrum=stored.get("spectrum"),
             version_1=True,
         )
+
+    @property
+    def prior_name(self) -> str | None:
+        """What the prior is called in a table of scores, if there is one."""
+        if self.solver or self.assimilation:
+            return "solver"
+        return "lagrangian" if self.lagrangian else None
 
     @property
     def velocity(self) -> list[int]:

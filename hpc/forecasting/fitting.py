@@ -1,6 +1,7 @@
 """What a forecaster takes from its training data at a run's first start, and what --init keeps of its parent's."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,18 +11,22 @@ from torch import Tensor
 from datastore.format.metadata import grouped
 from hpc.engine.randomness import generator
 from hpc.engine.task import FirstStart, Weights
-from hpc.forecasting import conditions, solenoidal, symmetry_fit
+from hpc.forecasting import conditions, masks, solenoidal, symmetry_fit
 from hpc.forecasting.config import ForecastRecipe
 from hpc.forecasting.fitted import Fitted, Inputs, Symmetries, components
 from hpc.forecasting.grid import Grid
 from hpc.forecasting.prior import Solver
+from hpc.forecasting.prior_choice import Choice, PriorChooser, Window
 from hpc.forecasting.prior_fit import PriorFit, PriorFitter
+from hpc.forecasting.priors import ChosenPrior, Prior
 from hpc.forecasting.series import Series, spread
 
 #: Between these many windows are measured: as many as hold `_VALUES` values.
 _FEWEST_WINDOWS, _MOST_WINDOWS, _VALUES = 4, 16, 1 << 26
 #: The law behind the symmetries is fitted on this many small blocks.
 _BLOCKS = 16
+#: A prior is chosen on as many windows as hold this many points, within these limits.
+_CHOICE_POINTS, _CHOICE_WINDOWS = 1 << 17, (2, 16)
 #: The solver needs this many points along each axis.
 _SMALLEST_BOX = 8
 #: The least scale, in standardised units, so that a channel that hardly changes is not divided by 0.
@@ -62,15 +67,20 @@ class Fitter:
         """Fits whatever the recipe asks for and the data allows."""
         recipe, series = self._recipe, self._series
         units, found = self._vector_units()
-        prior = self._prior(units) if recipe.model.prior else None
-        inputs = self._inputs(prior)
+        wanted = recipe.model.prior
+        if wanted and self._parent and not self._parent.inputs.prior:
+            self._notes.append("The prior is off: the weights of --init were trained without one.")
+            wanted = False
+        prior = self._prior(units) if wanted is True else None
+        choice = self._choice(units) if isinstance(wanted, str) else None
+        inputs = self._inputs(has_prior=bool(prior or choice))
         for trajectory in spread(self._trajectories, _FEWEST_WINDOWS):
             series.conditions(inputs, trajectory)  # raises if the store lacks an input of the parent's
         buffers = {"mean": self._mean, "std": self._std}
         if prior:
             buffers["closure"] = torch.tensor([prior.closure.viscosity, *prior.closure.forcing_gains])
         if recipe.model.residual:
-            buffers |= self._scales(prior)
+            buffers |= self._scales(self._prior_maker(prior, choice))
         has_velocity_units = bool(series.velocity) and series.velocity[0] in found
         fitted = Fitted(
             channels=series.channels,
@@ -78,7 +88,10 @@ class Fitter:
             padding=list(self._crop.periodic),
             inputs=inputs,
             steady=series.steady(),
+            masked=series.masked,
             solver=prior.units if prior else None,
+            assimilation=choice.assimilation if choice else None,
+            lagrangian=choice.lagrangian if choice else None,
             symmetries=self._symmetries(units, inputs) if recipe.data.augment else None,
             solenoidal=self._solenoidal(units, buffers.get("scale")) if has_velocity_units else None,
         )
@@ -111,9 +124,6 @@ class Fitter:
     def _prior(self, units: np.ndarray) -> PriorFit | None:
         series, grid, velocity = self._series, self._grid, self._series.velocity
         whole_box = all(grid.periodic) and grid.shape == tuple(series.store.space) and not any(grid.stretched)
-        if self._parent and not self._parent.inputs.prior:
-            self._notes.append("The solver prior is off: the weights of --init were trained without one.")
-            return None
         if not (velocity and whole_box and min(grid.shape) >= _SMALLEST_BOX) or series.masked:
             self._notes.append(
                 "The solver prior is off: it needs a velocity without gaps, on an even grid that wraps along every "
@@ -130,6 +140,63 @@ class Fitter:
             return None
         self._notes.append(self._describe(fit))
         return fit
+
+    def _choice(self, units: np.ndarray) -> Choice | None:
+        """Each channel's best prior, or None if none is better than the last frame."""
+        series, grid, settings = self._series, self._grid, self._recipe.model
+        curls = [index for index, channel in enumerate(series.channels) if channel.role == "axial"]
+        observed = series.velocity or (curls if grid.dims == 2 and len(curls) == 1 else [])
+        if settings.prior != "auto" or series.masked or any(grid.stretched) or min(grid.shape) < _SMALLEST_BOX:
+            observed = []
+        if not (series.velocity or observed):
+            self._notes.append("The prior is off: it needs a velocity along every axis, or a vorticity for the solver.")
+            return None
+        count = int(np.clip(_CHOICE_POINTS // math.prod(grid.shape), *_CHOICE_WINDOWS))
+        windows = [self._window(target) for target in spread(self._targets, 2 * count + 1)[1::2] or self._targets[:1]]
+        mean, std = (values.astype(np.float64) for values in series.statistics())
+        chooser = PriorChooser(windows, grid, series.dt, mean, std, self._start.check_stop)
+        signed = units[observed] * (grid.directions[::-1] if len(observed) > 1 else 1)
+        choice = chooser.choose(series.velocity, observed, signed, self._energy_change(observed))
+        if not (choice.lagrangian or choice.assimilation):
+            self._notes.append("The prior is off: none is better than persistence on any channel.")
+            return None
+        outcomes = zip(series.channels, choice.outcomes, strict=True)
+        listed = ", ".join(f"{channel.name} {name} ({error:.2f})" for channel, (name, error) in outcomes)
+        self._notes.append(f"Each channel's prior, and its error over persistence's: {listed}.")
+        if solver := choice.assimilation:
+            gains, drift = (", ".join(f"{x:.3g}" for x in xs) for xs in (solver.carrier.gains, solver.carrier.drift))
+            self._notes.append(
+                f"Solver prior: viscosity {solver.viscosity:.3g}; damping {solver.damping:.3g}; units {gains}; drift "
+                f"{drift}; the energy is {'kept steady' if solver.steady else 'left to decay'}."
+            )
+        return choice
+
+    def _window(self, target: int) -> Window:
+        history, horizon = self._recipe.model.history, self._recipe.model.horizon
+        frames = self._read(target - history, history + horizon)
+        past, device = frames[:history], self._start.device
+        if self._series.masked:
+            past = masks.filled((past - self._mean) / self._std, self._grid.dims) * self._std + self._mean
+        return Window(past.to(device), frames[history:].to(device))
+
+    def _energy_change(self, channels: list[int]) -> float:
+        """The share by which the variance of these channels grows over a horizon, on average."""
+        if not channels:
+            return 0.0
+        horizon, changes = self._recipe.model.horizon, []
+        for target in spread(self._targets, _MOST_WINDOWS):
+            first, last = (
+                self._standard(f, 1)[0, channels].square().mean() for f in (target - 1, target - 1 + horizon)
+            )
+            changes.append(last / first - 1)
+        return torch.stack(changes).nanmean().item()
+
+    def _prior_maker(self, fit: PriorFit | None, choice: Choice | None) -> Callable[[], Prior] | None:
+        grid, dt, velocity, device = self._grid, self._series.dt, self._series.velocity, self._start.device
+        if choice:
+            paths, solver = choice.lagrangian, choice.assimilation
+            return lambda: ChosenPrior(paths, solver, grid=grid, dt=dt, velocity=velocity, device=device)
+        return (lambda: Solver(grid.spacing, dt, fit.closure, fit.units, velocity)) if fit else None
 
     def _describe(self, fit: PriorFit) -> str:
         def listed(values: list[float] | tuple[float, ...], form: str = ".3g") -> str:
@@ -149,14 +216,14 @@ class Fitter:
             f"time; drift {listed(fit.units.drift, '.2g')}. Its error over persistence's: {', '.join(errors)}."
         )
 
-    def _inputs(self, prior: PriorFit | None) -> Inputs:
+    def _inputs(self, has_prior: bool) -> Inputs:
         if self._parent:
-            return self._parent.inputs.model_copy(
-                update={"prior": self._parent.inputs.prior and self._recipe.model.prior}
-            )
+            prior = self._parent.inputs.prior and bool(self._recipe.model.prior)
+            own = {"prior": prior, "zeros_are_missing": self._series.zeros_are_missing}
+            return self._parent.inputs.model_copy(update=own)
         store = self._series.store
         inputs = Inputs(
-            prior=prior is not None,
+            prior=has_prior,
             mask=self._series.masked,
             zeros_are_missing=self._series.zeros_are_missing,
             constants=conditions.fit_constants(store, spread(self._trajectories, _MOST_WINDOWS), self._series.region),
@@ -170,16 +237,15 @@ class Fitter:
             self._notes.append(f"Besides the frames, the network is given: {', '.join(names)}.")
         return inputs
 
-    def _scales(self, prior: PriorFit | None) -> Weights:
+    def _scales(self, new_prior: Callable[[], Prior] | None) -> Weights:
         """The root mean square of the change over each lag, and of the base's error at each lead."""
-        history, horizon, series = self._recipe.model.history, self._recipe.model.horizon, self._series
+        history, horizon = self._recipe.model.history, self._recipe.model.horizon
         changes, errors = [], []
-        for target in spread(self._targets, _FEWEST_WINDOWS if prior else self._windows):
+        for target in spread(self._targets, _FEWEST_WINDOWS if new_prior else self._windows):
             window = self._read(target - history, history + horizon)
             base = window[history - 1]
-            if prior:
-                solver = Solver(self._grid.spacing, series.dt, prior.closure, prior.units, series.velocity)
-                base = solver.forecast(base.to(self._start.device), horizon, self._start.check_stop).cpu()
+            if new_prior:
+                base = new_prior().forecast(self._window(target).history, horizon, self._start.check_stop).cpu()
             changes.append(self._mean_squares(window[1 : max(history, horizon) + 1] - window[0]))
             errors.append(self._mean_squares(window[history:] - base))
         return {

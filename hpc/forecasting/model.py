@@ -1,7 +1,7 @@
 """The forecaster: a backbone, with what turns frames into its inputs and its output into frames.
 
 The network predicts in a "working" space. In the plain form that is the standardised field. In the residual form it is
-(field - base) / scale, where the base is the last frame or the solver's forecast, and `scale` is the typical error of
+(field - base) / scale, where the base is the last frame or a prior's forecast, and `scale` is the typical error of
 that base at each lead and channel.
 """
 
@@ -16,13 +16,15 @@ from torch import Tensor
 from datastore import InputError, Store
 from hpc.engine.metadata import DataDescription
 from hpc.engine.model import StandardisedModel
+from hpc.engine.noise import normal
 from hpc.engine.randomness import generator
 from hpc.forecasting import backbones, masks, solenoidal
 from hpc.forecasting.conditions import stacked_conditions
-from hpc.forecasting.config import ForecastRecipe
+from hpc.forecasting.config import MAX_MEMBERS, ForecastRecipe
 from hpc.forecasting.fitted import Fitted
 from hpc.forecasting.grid import Grid
 from hpc.forecasting.prior import SHELLS, Closure, Solver
+from hpc.forecasting.priors import ChosenPrior, Prior
 from hpc.forecasting.series import Series
 
 
@@ -34,6 +36,15 @@ class Context(NamedTuple):
     #: Broadcasts to (batch, horizon, channel, *space), in standardised units. None in the plain form.
     base: Tensor | None
     grid: Grid
+
+    def with_noise(self, noise: Tensor) -> "Context":
+        """The same, with (batch, noise, *space) as its last features."""
+        return self._replace(features=torch.cat([self.features, noise], 1))
+
+
+def member_generator(seed: int, purpose: str, place: Sequence[int], member: int) -> np.random.Generator:
+    """The randomness of one member. That of the first is also that of a single forecast."""
+    return generator(seed, purpose, *place, member) if member else generator(seed, purpose, *place)
 
 
 class Forecaster(StandardisedModel):
@@ -48,7 +59,7 @@ class Forecaster(StandardisedModel):
     scale: Tensor
     #: (lag, channel, 1, ...): the root mean square change over 1, 2, ... frames, in standardised units.
     lag_scale: Tensor
-    #: The solver's viscosity, and then its forcing gains.
+    #: With `model.prior=true`: the solver's viscosity, and then its forcing gains.
     closure: Tensor
 
     def __init__(self, recipe: ForecastRecipe, data: DataDescription, fitted: Fitted, more_inputs: int = 0) -> None:
@@ -57,14 +68,15 @@ class Forecaster(StandardisedModel):
         self.recipe, self.fitted = recipe, fitted
         self.history, self.horizon, self.has_prior = recipe.model.history, recipe.model.horizon, fitted.inputs.prior
         # These describe the training data until `bind` is called.
-        self.grid, self.dt, self.masked = Grid(fitted.axes), data.dt or 1.0, fitted.inputs.mask
+        self.grid, self.dt, self.masked = Grid(fitted.axes), data.dt or 1.0, fitted.inputs.mask or fitted.masked
         self._transposition = data.transposition
         channels, ones = len(data.channels), [1] * self.grid.dims
-        features = self.history * channels + fitted.inputs.conditions
+        features = self.history * channels + fitted.inputs.conditions + recipe.model.noise
         if fitted.inputs.mask:
             features += self.history
         if self.has_prior:
             features += self.horizon * channels
+        if self.has_prior and recipe.model.prior is True:
             self.register_buffer("closure", torch.zeros(1 + SHELLS))
         self.net = backbones.build(recipe.model, more_inputs + features, self.horizon * channels, self.grid.dims)
         if recipe.model.residual:
@@ -87,6 +99,7 @@ class Forecaster(StandardisedModel):
         seed: int = 0,
         periodic: Sequence[bool] | None = None,
         *,
+        members: int | None = None,
         parameters: Mapping[str, float] | None = None,
         constants: Any = None,
     ) -> Tensor:
@@ -95,13 +108,17 @@ class Forecaster(StandardisedModel):
         An axis counts as periodic if it was so in training and has the same length, unless `periodic` says otherwise.
         A model that was trained with parameters or constant fields needs them, as `{"re": 200}` and as
         (constant, *space). One that was trained with missing values takes them as NaN, and gives NaN where every frame
-        of the history has it.
+        of the history has it. With `members`, the result has one more axis in front, along which the noise differs.
         """
         frames, steps, dims = self.tensor(history), self.horizon if steps is None else steps, self.grid.dims
         if frames.ndim != 3 + dims or frames.shape[1] < self.history or frames.shape[2] != len(self.mean) or steps < 1:
             raise InputError(
                 f"forecast takes (batch, time ≥ {self.history}, {len(self.mean)} channels, {', '.join('zyx'[-dims:])}) "
                 f"and steps ≥ 1, not {tuple(frames.shape)} and {steps}"
+            )
+        if members is not None and not 1 <= members <= (MAX_MEMBERS if self.recipe.is_random else 1):
+            raise InputError(
+                f"members must be from 1 to {MAX_MEMBERS}, and 1 for a model that draws no noise: {members}"
             )
         if periodic is not None and len(periodic) != dims:
             raise InputError(f"periodic needs one entry for each of the {dims} axes, not {periodic}")
@@ -111,8 +128,11 @@ class Forecaster(StandardisedModel):
         if (frames.isinf() if self.masked else ~frames.isfinite()).any():
             raise InputError("the history holds NaN or infinite values")
         conditions = self.tensor(self._given_conditions(grid, parameters or {}, constants))
-        rounds = self.rollout(frames, conditions[None], generator(seed, "forecast"), grid)
-        coming = torch.cat(list(itertools.islice(rounds, -(-steps // self.horizon))), 1)[:, :steps]
+        forecasts = []
+        for member in range(members or 1):
+            rounds = self.rollout(frames, conditions[None], member_generator(seed, "forecast", (), member), grid)
+            forecasts.append(torch.cat(list(itertools.islice(rounds, -(-steps // self.horizon))), 1)[:, :steps])
+        coming = torch.stack(forecasts) if members else forecasts[0]
         return coming.masked_fill(masks.always_missing(frames), torch.nan) if self.masked else coming
 
     def _given_conditions(self, grid: Grid, parameters: Mapping[str, float], constants: Any) -> np.ndarray:
@@ -134,10 +154,13 @@ class Forecaster(StandardisedModel):
         `conditions` is (batch or 1, condition, *space). Every cell gets a value, whether or not the history has one.
         """
         grid = grid or self.grid
-        frames, solvers = self.standardise(history[:, -self.history :]), self.solvers(len(history), grid)
+        frames, priors = self.standardise(history[:, -self.history :]), self.priors(len(history), grid)
         while True:
             with self.precision():
-                context = self.context(frames, conditions, grid, self.solved(frames[:, -1], solvers))
+                context = self.context(frames, conditions, grid, self.prior_forecasts(frames, priors))
+                if channels := self.recipe.model.noise:
+                    shape, key = (len(frames), channels, *grid.shape), int(random.integers(1 << 62))
+                    context = context.with_noise(normal(key, "member", (), shape, self.device))
                 coming = self._constrained(self.standard(self.predict(context, random), context), frames, grid)
             del context
             frames = self.fed_back(frames, coming)
@@ -150,22 +173,27 @@ class Forecaster(StandardisedModel):
         kept = history[:, self.horizon :]
         return torch.cat([kept, coming], 1) if kept.shape[1] else coming[:, -self.history :]
 
-    def solvers(self, count: int, grid: Grid) -> list[Solver]:
-        """A new solver for each sample of a batch, or none if the base is the last frame."""
-        if self.fitted.solver is None:
+    def priors(self, count: int, grid: Grid) -> list[Prior]:
+        """A new prior for each sample of a batch, or none if the base is the last frame."""
+        fitted = self.fitted
+        if fitted.lagrangian or fitted.assimilation:
+            where: dict[str, Any] = {"grid": grid, "dt": self.dt, "velocity": fitted.velocity, "device": self.device}
+            return [ChosenPrior(fitted.lagrangian, fitted.assimilation, **where) for _ in range(count)]
+        if fitted.solver is None:
             return []
         if not all(grid.periodic) or any(grid.stretched):
             raise InputError("this model corrects a spectral solver, so it needs a whole periodic box")
         viscosity, *forcing_gains = self.closure.tolist()
         closure = Closure(viscosity, tuple(forcing_gains))
-        return [Solver(grid.spacing, self.dt, closure, self.fitted.solver, self.fitted.velocity) for _ in range(count)]
+        return [Solver(grid.spacing, self.dt, closure, fitted.solver, fitted.velocity) for _ in range(count)]
 
-    def solved(self, last: Tensor, solvers: Sequence[Solver]) -> Tensor | None:
-        """The solvers' forecasts, if there are any: (batch, channel, *space) -> (batch, horizon, ...), standardised."""
-        if not solvers:
+    def prior_forecasts(self, history: Tensor, priors: Sequence[Prior]) -> Tensor | None:
+        """Their next round, if there are any: standardised (batch, history, ...) -> (batch, horizon, ...)."""
+        if not priors:
             return None
-        frames = zip(solvers, self.physical(self.filled(last)), strict=True)
-        return self.standardise(torch.stack([solver.forecast(frame, self.horizon) for solver, frame in frames]))
+        with torch.autocast(self.device.type, enabled=False):
+            pairs = zip(priors, self.physical(self.filled(history)), strict=True)
+            return self.standardise(torch.stack([prior.forecast(frames, self.horizon) for prior, frames in pairs]))
 
     def filled(self, standard: Tensor) -> Tensor:
         """Standardised (..., *space), with any missing value taken from its neighbours."""
@@ -177,7 +205,7 @@ class Forecaster(StandardisedModel):
         return last.where(~last.isnan(), self.physical(self.filled(self.standardise(last)))) if self.masked else last
 
     def context(self, history: Tensor, conditions: Tensor, grid: Grid, solved: Tensor | None) -> Context:
-        """From standardised (batch, history, channel, *space), the conditions, and any solver's forecast."""
+        """From standardised (batch, history, channel, *space), the conditions, and any prior's forecast."""
         frames, base = self.filled(history), None
         parts = [frames]
         if self.recipe.model.residual:

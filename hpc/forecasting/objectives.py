@@ -1,5 +1,6 @@
 """The loss of a forecast against the truth: a built-in one, or a user's function."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -21,11 +22,27 @@ class Example:
     valid: Tensor | None
 
 
+def _crps(errors: Tensor) -> Tensor:
+    """The fair CRPS of two members, half of it over the points and half over the Fourier coefficients.
+
+    Points alone would not tell noise of the right spectrum from any other of the same size.
+    """
+
+    def fair(values: Tensor) -> Tensor:
+        first, second = values.chunk(2)
+        return values.abs().mean() - (first - second).abs().mean() / 2
+
+    modes = torch.fft.rfftn(errors, dim=tuple(range(3, errors.ndim)), norm="ortho")
+    return (fair(errors) + math.sqrt(2) * fair(torch.view_as_real(modes))) / 2
+
+
 class Loss:
     """What `train.loss` names. Missing cells count in none."""
 
     def __init__(self, name: str) -> None:
         self._name = name
+        #: How many forecasts of each sample it compares. The batch holds every sample's first, and then its second.
+        self.members = 2 if name == "crps" else 1
         self._function = plugins.function(name) if plugins.is_reference(name) else None
 
     @property
@@ -34,8 +51,10 @@ class Loss:
         return self._function is None
 
     def of_error(self, error: Tensor, valid: Tensor | None) -> Tensor:
-        """The squared or absolute error, averaged over space and the batch, and summed over frames and channels."""
+        """The built-in loss, averaged over space and the batch, and summed over frames and channels."""
         error = error if valid is None else error.where(valid, 0)
+        if self._name == "crps":
+            return _crps(error) * error.shape[1] * error.shape[2]
         return (error.abs() if self._name == "mae" else error.square()).mean() * error.shape[1] * error.shape[2]
 
     def __call__(self, model: Forecaster, output: Tensor, example: Example, counts: Tensor | None = None) -> Tensor:

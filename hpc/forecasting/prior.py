@@ -1,4 +1,4 @@
-"""The solver prior: Navier-Stokes with a fitted closure, started from the last stored frame.
+"""The solver of `model.prior=true`: Navier-Stokes with a fitted closure, started from the last stored frame.
 
 It runs on twice the stored resolution, interpolated from that frame alone. Dealiasing on the stored grid would discard
 the top third of the modes, and the finer grid also regrows the small scales that drain energy from the large ones.
@@ -19,7 +19,7 @@ FINER = 2
 #: The number of the largest shells whose forcing is fitted.
 SHELLS = 4
 #: A frame that needs more solver steps than this has blown up.
-_MAX_STEPS = 200
+MAX_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Solver:
         self._modes: Tensor | float = 0.0
         self._sampled: Tensor | float = 0.0
 
-    def forecast(self, frame: Tensor, frames: int, between_frames: Callable[[], None] = lambda: None) -> Tensor:
-        """(channel, *space) -> (frames, channel, *space) after dt, 2·dt, ..., in the store's units."""
-        units = self._units
+    def forecast(self, history: Tensor, frames: int, between_frames: Callable[[], None] = lambda: None) -> Tensor:
+        """(time, channel, *space) -> (frames, channel, *space) after dt, 2·dt, ..., in the store's units."""
+        units, frame = self._units, history[-1]
         solved = self.solve(solver_velocity(frame, units, self._velocity), frames, between_frames)
         result = frame.repeat(frames, *[1] * frame.ndim)
         for channel in (channel for channel, is_solved in enumerate(units.solved) if is_solved):
@@ -69,7 +69,7 @@ class Solver:
         modes, found = box.project(_interpolated(velocity - self._sampled, box)) + self._modes, []
         for _ in range(frames):
             between_frames()
-            before, modes = modes, equation.advance(modes, self._dt, _MAX_STEPS)
+            before, modes = modes, equation.advance(modes, self._dt, MAX_STEPS)
             if any(self._closure.forcing_gains):
                 lost = amplitude_lost(box, before, modes)
                 restored = [shell * gain for shell, gain in zip(lost, self._closure.forcing_gains, strict=True)]

@@ -1,40 +1,46 @@
-"""Scores one held-out run, round by round, beside persistence, the bare solver and the truth itself."""
+"""Scores one held-out run, round by round, beside persistence, the bare prior and the truth itself."""
 
 from dataclasses import asdict
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hpc.engine.evaluator import Sums
-from hpc.engine.randomness import generator
 from hpc.forecasting import scores
-from hpc.forecasting.model import Forecaster
+from hpc.forecasting.model import Forecaster, member_generator
 from hpc.forecasting.series import Series
 
 
 def score_run(model: Forecaster, series: Series, scored: range, picture_step: int | None) -> list[Sums]:
     """For each round of the `scored` frames, the scores of each forecast. It holds one round at a time.
 
-    With `picture_step`, a plane of each frame comes too, at every so many points.
+    With `picture_step`, a plane of each frame comes too, at every so many points. The "model" of an ensemble is the
+    mean of its members, and the first "member" is scored and pictured too.
     """
     target = scored.start
     history = model.tensor(series.read(target - model.history, model.history))
     conditions = model.tensor(series.conditions(model.fitted.inputs, series.store.trajectory_of(target)))
-    random = generator(model.recipe.evaluate.seed, "evaluation", target - model.history)
-    forecasts = model.rollout(history[None], conditions[None], random)
-    last = model.persistence(history)
-    solved, solvers = last[None], model.solvers(1, series.grid)
+    settings, start = model.recipe.evaluate, [target - model.history]
+    randoms = [member_generator(settings.seed, "evaluation", start, member) for member in range(settings.members)]
+    rollouts = [model.rollout(history[None], conditions[None], random) for random in randoms]
+    last, priors, alone = model.persistence(history), model.priors(1, series.grid), model.standardise(history)[None]
     found = []
     for first in scored[:: model.horizon]:
         truth = model.tensor(series.read(first, model.horizon))
-        entries = {"model": next(forecasts)[0], "persistence": last.expand_as(truth)}
-        for solver in solvers:
-            entries["solver"] = solved = solver.forecast(solved[-1], model.horizon)
+        members = [next(rollout)[0] for rollout in rollouts]
+        entries = {"model": members[0], "persistence": last.expand_as(truth)}
+        if len(members) > 1:
+            entries |= {"model": torch.stack(members).mean(0), "member": members[0]}
+        if (name := model.fitted.prior_name) and (coming := model.prior_forecasts(alone, priors)) is not None:
+            entries[name], alone = model.physical(coming[0]), model.fed_back(alone, coming)
         record = {"truth": _flow(truth, truth, series)}
         for name, frames in entries.items():
             record[name] = _errors(frames, truth, series, model.std) | _flow(frames, truth, series)
+        if len(members) > 1:
+            record["model"] |= scores.ensemble_scores(members, truth)
         if picture_step:
-            shown = {"truth": truth, "model": entries["model"].where(~truth.isnan(), truth)}
+            shown = {"truth": truth, "model": members[0].where(~truth.isnan(), truth)}
             record["slices"] = {name: _planes(frames, picture_step) for name, frames in shown.items()}
         found.append(record)
     return found

@@ -57,6 +57,21 @@ class Errors:
         return float(np.average(values, weights=weights)) if weights.any() else 0.0
 
 
+def ensemble_scores(members: Sequence[Tensor], truth: Tensor) -> dict[str, list[float]]:
+    """For each channel of (time, channel, *space): the fair CRPS of two or more members, and their variance.
+
+    The variance is scaled by 1 + 1/members, so that a calibrated ensemble's equals the squared error of its mean.
+    """
+    count, rows = len(members), []
+    # Over the sorted members, these weights give half the mean distance between two of them.
+    weights = (2 * torch.arange(count, device=truth.device) - (count - 1)) / (count * (count - 1))
+    for channel, theirs in enumerate(truth.unbind(1)):
+        errors = torch.stack([member[:, channel] - theirs for member in members], -1).sort(-1).values
+        fields = errors.abs().mean(-1) - (errors * weights).sum(-1), errors.var(-1) * (1 + 1 / count)
+        rows.append(torch.stack([valid_mean(field, ~theirs.isnan(), theirs.ndim) for field in fields]))
+    return dict(zip(("crps", "variance"), torch.stack(rows, 1).tolist(), strict=True))
+
+
 def _window_means(x: Tensor, periodic: Sequence[bool]) -> Tensor:
     """Means over windows of side 7 of (*space), in four additions per axis. A shorter axis is one window."""
     for dim, wraps in enumerate(periodic):

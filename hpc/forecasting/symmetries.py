@@ -85,6 +85,12 @@ class Move:
         """Moves (..., *space) whose values do not depend on the orientation."""
         return turned(fields, self.orientation).roll(self.shifts, tuple(range(-len(self.shifts), 0)))
 
+    def conditions(self, fields: Tensor, stretched: Sequence[int]) -> Tensor:
+        """Moves (condition, *space), whose last ones are the spacings along the `stretched` axes, and go with those."""
+        first = len(fields) - len(stretched)
+        spacings = [fields[first + stretched.index(self.orientation.order[axis])][None] for axis in stretched]
+        return self.scalars(torch.cat([fields[:first], *spacings]))
+
 
 class Augmenter:
     """Draws symmetries, and applies them to fields that are standardised by `mean` and `std`, each (channel,)."""

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from datastore.common.atomic_io import value_digest
+from datastore.common.version import VERSION
 from datastore.loading.cache import Loader
 from hpc.engine.randomness import generator, shuffled
 from hpc.engine.task import Resources
@@ -14,6 +16,7 @@ from hpc.forecasting.config import Region
 from hpc.forecasting.fitted import Symmetries
 from hpc.forecasting.grid import Grid
 from hpc.forecasting.model import Forecaster
+from hpc.forecasting.prior_cache import PriorCache
 from hpc.forecasting.series import Series
 from hpc.forecasting.symmetries import Augmenter, Move, grid_orientations
 
@@ -41,13 +44,15 @@ class Windows:
     def __init__(
         self, model: Forecaster, series: Series, crop: Grid, targets: np.ndarray, resources: Resources
     ) -> None:
-        """`targets` has each window's first target frame. With a solver prior, half the cache holds its forecasts."""
+        """`targets` has each window's first target frame. With a prior, half the cache holds its forecasts."""
         self._recipe, self._series, self._crop, self._targets = model.recipe, series, crop, targets
-        self._room = resources.cache_bytes // 2 if model.fitted.solver else 0
-        self._solutions: dict[int, Tensor] = {}
+        room = resources.cache_bytes // 2 if model.fitted.prior_name else 0
+        # Lagrangian persistence is made again about as fast as it could be read.
+        folder = resources.folder if model.fitted.prior_name == "solver" else None
+        self._solutions = PriorCache(room, folder and folder / _prior_digest(model, series))
         mean, std = model.statistics()
         standardise = series.for_all_channels(mean), series.for_all_channels(std)
-        self._loader = Loader(series.store, "train", resources.cache_bytes - self._room, standardise, resources.threads)
+        self._loader = Loader(series.store, "train", resources.cache_bytes - room, standardise, resources.threads)
         self._zero = torch.from_numpy(-mean * (1 / std))  # rounded as the loader rounds it
         inputs = model.fitted.inputs
         self._conditions = lru_cache(_CACHED_CONDITIONS)(lambda trajectory: series.conditions(inputs, trajectory))
@@ -73,7 +78,7 @@ class Windows:
     def read(self, samples: list[Sample], rounds: int) -> dict[str, Tensor]:
         """The samples' "window", (batch, time, channel, *space), and their "conditions", before any symmetry.
 
-        The solver's forecasts come too, as "solved", if all are known by now.
+        For a single round the prior's forecasts come too, as "solved", if all are known by now.
         """
         history, horizon = self._recipe.model.history, self._recipe.model.horizon
         windows, conditions = [], []
@@ -83,24 +88,32 @@ class Windows:
             whole = self._conditions(self._series.store.trajectory_of(sample.target))
             conditions.append(torch.from_numpy(whole[:, *sample.region]))
         batch = {"window": _stacked(windows), "conditions": _stacked(conditions)}
-        if all(sample.target in self._solutions for sample in samples):
-            batch["solved"] = _stacked([self._solutions[sample.target][:, :, *sample.region] for sample in samples])
+        known = [self._solutions.get(sample.target) for sample in samples if rounds == 1]
+        parts = [whole[:, :, *s.region] for whole, s in zip(known, samples, strict=False) if whole is not None]
+        if len(parts) == len(samples):
+            batch["solved"] = _stacked(parts)
         return batch
 
     def solved(self, model: Forecaster, sample: Sample) -> Tensor:
-        """The solver's forecast for a sample, (horizon, channel, *crop) on the device.
+        """The prior's forecast for a sample, (horizon, channel, *crop) on the device.
 
-        The solver shares the data's symmetries, so it runs once per window, on the whole frame as it is stored.
+        The prior shares the data's symmetries, so it runs once per window, on the whole frame as it is stored.
         """
         solved = self._solutions.get(sample.target)
         if solved is None:
-            last = model.tensor(self._series.select(self._loader.window(sample.target - 1, 1), self._zero))
-            batch = model.solved(last, model.solvers(1, self._series.grid))
+            frames = self._series.select(self._loader.window(sample.target - model.history, model.history), self._zero)
+            batch = model.prior_forecasts(model.tensor(frames)[None], model.priors(1, self._series.grid))
             assert batch is not None
             solved = batch[0]
-            if solved.nbytes * (len(self._solutions) + 1) <= self._room:
-                self._solutions[sample.target] = solved.cpu()
+            self._solutions.put(sample.target, solved.cpu())
         return solved[:, :, *sample.region].to(model.device)
+
+
+def _prior_digest(model: Forecaster, series: Series) -> str:
+    """Identifies all that the prior's forecasts depend on."""
+    buffers = {name: values.tolist() for name, values in model.named_buffers(recurse=False)}
+    data = [series.store.identity().digest(), series.grid.shape, model.history, model.horizon]
+    return value_digest([model.fitted.model_dump(mode="json"), buffers, data, VERSION])[:16]
 
 
 def _stacked(parts: list[Tensor]) -> Tensor:

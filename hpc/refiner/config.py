@@ -80,7 +80,14 @@ class Config(config.ForecastRecipe):
     def _trained_levels(self) -> Self:
         if (self.evaluate.levels or 0) > self.refine.levels:
             raise ValueError(f"evaluate.levels={self.evaluate.levels}, but training has {self.refine.levels} levels")
+        if self.refine.levels and self.train.loss == "crps":
+            raise ValueError("train.loss=crps draws its members in one pass; set refine.levels=0")
         return self
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a forecast depends on its seed."""
+        return super().is_random or self.refine.levels > 0
 
     def region(self, store: Store) -> config.Region:
         """The whole frame, less the layers that `data.layers` and `data.drop_last_layer` leave out."""

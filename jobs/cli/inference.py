@@ -108,6 +108,11 @@ def forecast(
     start: Annotated[
         int | None, Option(min=0, help="The first frame to forecast. [default: the one after the last]")
     ] = None,
+    members: Annotated[
+        int | None, Option(min=1, help="An ensemble's members, each a trajectory of the store: short for members=N.")
+    ] = None,
+    part: Part = None,
+    nproc: Nproc = 1,
     allow_mismatch: AllowMismatch = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -119,9 +124,11 @@ def forecast(
         weights=run,
         steps=steps,
         out=out,
-        overrides=settings(overrides),
+        overrides=settings(overrides) | ({"members": members} if members else {}),
         store=store,
         start=start,
+        part=part,
+        nproc=nproc,
         allow_mismatch=allow_mismatch,
         overwrite=overwrite,
     )

@@ -28,14 +28,13 @@ from jobs.specs.base import (
     ResultT,
     RunReference,
     Upstream,
-    require_one_process,
 )
 from jobs.specs.stores import COMPUTED_AGAIN, StoreSummary, write_store
 
 if TYPE_CHECKING:
-    from datastore.convert.writer import Origin
     from hpc.engine.model import Model
     from hpc.inference.evaluation import Evaluation
+    from hpc.inference.forecast import Forecasting
     from hpc.inference.sampling import Sampling
 
 
@@ -109,7 +108,7 @@ class DivisibleJob(_WeightsJob[ResultT | Unfinished], ParallelJob[ResultT | Unfi
     part: Annotated[str, AfterValidator(_part)] | None = None
 
     @abstractmethod
-    def _items(self) -> "Evaluation | Sampling":
+    def _items(self) -> "Evaluation | Forecasting | Sampling":
         """Making them checks the request."""
 
     @abstractmethod
@@ -122,7 +121,7 @@ class DivisibleJob(_WeightsJob[ResultT | Unfinished], ParallelJob[ResultT | Unfi
         items.path = path
         return self._result(items)
 
-    def _result(self, items: "Evaluation | Sampling") -> ResultT | Unfinished:
+    def _result(self, items: "Evaluation | Forecasting | Sampling") -> ResultT | Unfinished:
         return self._whole(items) or Unfinished(path=items.path, missing=len(items.queue.missing()))
 
     def _check_request(self) -> None:
@@ -218,8 +217,11 @@ class SampleJob(DivisibleJob[Samples]):
         return Samples(path=self.out, **described.model_dump()) if described else None
 
 
-class ForecastJob(_WeightsJob[StoreSummary]):
-    """Forecasts `steps` frames into a new store, from frame `start` of a store or from its end."""
+class ForecastJob(DivisibleJob[StoreSummary]):
+    """Forecasts `steps` frames into a new store, from frame `start` of a store or from its end.
+
+    With `overrides={"members": 8}`, each member of an ensemble is one trajectory of that store.
+    """
 
     command, output_field = "forecast", "out"
 
@@ -235,21 +237,25 @@ class ForecastJob(_WeightsJob[StoreSummary]):
         own = run.record.store if not self.store and run.exists() else None
         return [run.path, *map(Path, filter(None, [self.store, own]))]
 
-    def _origin(self) -> "Origin":
-        from hpc.inference.forecast import forecast_origin
+    def _items(self) -> "Forecasting":
+        from hpc.inference.forecast import Forecasting
 
         trained = Trained(self.weights, self.overrides)
         source = trained.store(self.store, self.allow_mismatch)
-        return forecast_origin(trained, source, self.start, self.steps, lambda: _load(trained))
+        return Forecasting(trained, source, start=self.start, steps=self.steps, out=self.out, overwrite=self.overwrite)
 
-    def _check_request(self) -> None:
-        from datastore.convert.writer import check_target
+    def _whole(self, items: "Forecasting") -> StoreSummary | None:
+        store = items.merge()
+        return None if store is None else StoreSummary.of(store)
 
-        check_target(self._origin(), self.out, self.overwrite)
+    def _work(self, stop: Stop) -> StoreSummary | Unfinished:
+        items = self._items()
+        if items.members > 1 or self.part or environment.launcher().size > 1:
+            return super()._work(stop)
+        return write_store(items.single(lambda: _load(items.trained)), self.out, stop, overwrite=self.overwrite)
 
-    def _work(self, stop: Stop) -> StoreSummary:
-        require_one_process(self.command)
-        return write_store(self._origin(), self.out, stop, overwrite=self.overwrite)
+    def _combine(self, results: list[dict[str, Any]]) -> StoreSummary | Unfinished:
+        return self.merge(self.out)
 
     def _advice(self, stopped: Stopped) -> str:
         return COMPUTED_AGAIN

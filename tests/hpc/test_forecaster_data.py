@@ -86,7 +86,7 @@ def test_missing_cells_count_in_no_loss(channel, settings):
 
 def test_scores_skip_missing_cells_and_use_the_real_coordinates(channel, trained):
     result = run_json("evaluate", trained, "--rounds", 1, "stride=100")
-    model, _, truth = (row["values"] for row in result["rows"])
+    model, *_, truth = (row["values"] for row in result["rows"])
     assert result["items"] == 3 and not any(name.startswith("band") for name in model) and model["rmse.q"] == 0
     errors, vrmse, divergences, loaded = [], [], [], hpc.load(trained)
     for index, entry in enumerate(channel.meta.trajectories):
@@ -161,7 +161,7 @@ def test_every_ingredient_adapts_to_the_store(simulate, tmp_path, options):
     )
     store = convert(source, tmp_path / "s", axes="zyx", periodic="y" if "crop" in options else "xyz", **options)
     everything = ("data.rounds=2", "refine.levels=2", "refine.own_errors=true", "refine.noise=data", "train.batch=2")
-    task, model = prepared(store, *TINY, *SHORT, *everything, recipe="refiner/default")
+    task, model = prepared(store, *TINY, *SHORT, *everything, recipe="refiner/spectral")
     notes, whole = " ".join(task.notes), "crop" not in options and len(store.channels) > 1
     assert model.has_prior == whole == ("prior is off" not in notes)
     assert ("off along z, x" in notes) == ("crop" in options)

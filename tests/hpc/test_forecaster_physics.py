@@ -32,7 +32,7 @@ def flow(simulate):
 
 
 def fitted_to(store, *settings):
-    return prepared(store, *TINY, "model.history=1", "model.horizon=2", *settings, recipe="refiner/default")[1]
+    return prepared(store, *TINY, "model.history=1", "model.horizon=2", *settings, recipe="refiner/spectral")[1]
 
 
 @pytest.mark.parametrize(("shape", "count"), [((8, 8, 8), 48), ((6, 8, 8), 16), ((6, 8, 10), 8)])
@@ -141,7 +141,7 @@ def test_the_prior_learns_from_the_frames_whether_the_large_scales_are_forced(si
     assert model.closure[2].item() == pytest.approx(gain, abs=0.25)
     assert model.fitted.solver.gains == pytest.approx([1] * 3, abs=0.15)
     frames = torch.from_numpy(store.read(10, 16))
-    forecast = model.solvers(1, model.grid)[0].forecast(frames[0], 5)[-1, :3]
+    forecast = model.priors(1, model.grid)[0].forecast(frames[:1], 5)[-1, :3]
     assert abs(forecast.square().sum() / frames[-1, :3].square().sum() - 1) < 0.03
 
 
@@ -240,14 +240,14 @@ def test_training_on_in_other_units_takes_the_new_stores_normalisation(flow, in_
 
 def test_training_on_where_the_solver_does_not_apply_corrects_persistence(flow, tmp_path):
     part = stored(tmp_path / "s", flow.read()[..., :9], dt=flow.dt, periodic=[True, True, False])
-    run("train", "refiner/default", "--store", flow.path, "--out", tmp_path / "a", *QUICK, "train.validate_every=0")
-    run("train", "refiner/default", "--store", part.path, "--out", tmp_path / "b", *QUICK, "--init", tmp_path / "a")
+    run("train", "refiner/spectral", "--store", flow.path, "--out", tmp_path / "a", *QUICK, "train.validate_every=0")
+    run("train", "refiner/spectral", "--store", part.path, "--out", tmp_path / "b", *QUICK, "--init", tmp_path / "a")
     rows = {row["labels"]["forecast"]: row["values"] for row in run_json("evaluate", tmp_path / "b")["rows"]}
     assert "solver" not in rows and rows["model"]["vrmse"] == pytest.approx(rows["persistence"]["vrmse"], rel=0.05)
 
 
 def test_a_resumed_run_fits_nothing(flow, tmp_path, monkeypatch):
-    train = ("train", "refiner/default", "--store", flow.path, "--out", tmp_path / "run", *QUICK)
+    train = ("train", "refiner/spectral", "--store", flow.path, "--out", tmp_path / "run", *QUICK)
     assert "Solver prior: viscosity" in run(*train, "train.validate_every=0").stderr
     before, solve, solves = hpc.load(tmp_path / "run"), prior.Solver.solve, []
     monkeypatch.delattr(fitting.Fitter, "fit")
@@ -257,7 +257,8 @@ def test_a_resumed_run_fits_nothing(flow, tmp_path, monkeypatch):
     assert len(solves) == 1 and after.fitted == before.fitted and torch.equal(after.closure, before.closure)
 
 
-def test_a_stop_signal_ends_the_solvers_fit_within_a_frame(flow, tmp_path, monkeypatch):
+@pytest.mark.parametrize("recipe", ["refiner/default", "refiner/spectral"])
+def test_a_stop_signal_ends_the_solvers_fit_within_a_frame(flow, tmp_path, monkeypatch, recipe):
     advance, frames = NavierStokes.advance, []
 
     def signalling(*arguments):
@@ -267,7 +268,7 @@ def test_a_stop_signal_ends_the_solvers_fit_within_a_frame(flow, tmp_path, monke
         return advance(*arguments)
 
     monkeypatch.setattr(NavierStokes, "advance", signalling)
-    train = ("train", "refiner/default", "--store", flow.path, "--out", tmp_path / "run", *QUICK)
+    train = ("train", recipe, "--store", flow.path, "--out", tmp_path / "run", *QUICK)
     with pytest.raises(Stopped):
         run(*train)
     assert len(frames) == 3

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hpc.nets.conv import Conv, layout
 from hpc.nets.fno import FNO
+from hpc.nets.gated import GatedNet
 from hpc.nets.mlp import MLP
 from hpc.nets.norm import Norm
 from hpc.nets.unet import UNet
@@ -67,6 +68,10 @@ def cases(seed, points=1500):
     yield "FNO", randomised(FNO(3, 3, width=8, modes=(2, 3, 4), hidden=16, heads=2)), [torch.randn(2, 3, *grid(3))]
     batch = draw.randint(4, 40)
     yield "MLP", randomised(MLP(4, 2, width=32, features=8)), [torch.randn(batch, 4), 16 * torch.rand(batch)]
+    for dims in (2, 2, 3, 3):
+        net, wrap = randomised(GatedNet(3, 2, dims, width=8)), [draw.random() < 0.5 for _ in range(dims)]
+        net.set_wrap(wrap)
+        yield f"gated {wrap}", net, [torch.randn(2, 3, *grid(dims))]
 
 
 def test_every_network_has_the_gradients_of_float64():
@@ -121,6 +126,20 @@ def test_a_periodic_unet_commutes_with_shifts():
     net, x = randomised(UNet(2, 2, 3, width=4, multipliers=(1, 2), blocks=1)), torch.randn(1, 2, 8, 8, 8)
     net.set_wrap([True] * 3)
     torch.testing.assert_close(net(x.roll((2, 4, 6), (2, 3, 4))), net(x).roll((2, 4, 6), (2, 3, 4)))
+
+
+def test_the_gated_network_recomputes_the_same_gradients_and_counts_its_flops():
+    net, x = randomised(GatedNet(3, 2, 3, width=4)), torch.randn(1, 3, 8, 8, 8)
+    with FlopCounterMode(display=False) as counter:
+        kept = net(x)
+    net.recompute = "blocks"
+    assert_same_with_gradients(net(x), kept, list(net.parameters()))
+    assert net.cost([8] * 3)[0] == pytest.approx(counter.get_total_flops(), rel=0.3)
+
+
+def test_the_gated_network_grows_no_faster_than_its_input():
+    net, x = randomised(GatedNet(3, 2, 2, width=8)), torch.randn(1, 3, 9, 9)
+    assert net(1e6 * x).norm() < 2e3 * net(1e3 * x).norm()
 
 
 def test_the_paper_size():

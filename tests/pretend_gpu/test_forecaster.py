@@ -26,8 +26,21 @@ def channel(tmp_path):
     return stored(tmp_path / "s", fields, "uv", periodic=[False, True], constant_fields=depth, **described)
 
 
-@pytest.mark.parametrize("data", ["box", "channel"])
-def test_everything_fitted_runs_on_the_device_and_a_step_waits_once(request, tmp_path, monkeypatch, card, data):
+@pytest.fixture
+def part(simulate, tmp_path):
+    """A part of a box of strided turbulence, which does not wrap along x."""
+    box = simulate("fit", n=36, stride=3, frames=28, spinup=2, dt=0.2, viscosity=0.01, device="cpu")
+    return stored(tmp_path / "s", box.read()[..., :10], dt=box.dt, periodic=[True, True, False])
+
+
+REFINED = ("refine.levels=1", "refine.noise=power")
+CASES = [("box", "spectral", REFINED), ("channel", "default", REFINED), ("part", "ensemble", ("evaluate.members=2",))]
+
+
+@pytest.mark.parametrize(("data", "recipe", "more"), CASES)
+def test_all_that_is_fitted_runs_on_the_device_and_a_step_waits_once(
+    request, tmp_path, monkeypatch, card, data, recipe, more
+):
     store, out = request.getfixturevalue(data), tmp_path / "run"
     step, advance, waits, solved_on = Trainer.train_step, NavierStokes.advance, [], set()
 
@@ -45,9 +58,9 @@ def test_everything_fitted_runs_on_the_device_and_a_step_waits_once(request, tmp
     monkeypatch.setattr(NavierStokes, "advance", placed)
     # With one window, the solver's forecast is known from the first step on, and later batches bring it along.
     run("data", "split", store.path, "--fractions", f"{4 / 28},{4 / 28},{20 / 28}")
-    settings = ("refine.levels=1", "refine.noise=power", "train.steps=8", "train.validate_every=8")
-    run("train", "refiner/default", "--store", store.path, "--out", out, *TINY, *SHORT, *settings)
-    assert waits[-1] == 1 and solved_on == ({"cuda"} if data == "box" else set())
+    settings = (*more, "train.steps=8", "train.validate_every=8")
+    run("train", f"refiner/{recipe}", "--store", store.path, "--out", out, *TINY, *SHORT, *settings)
+    assert waits[-1] == 1 and solved_on == (set() if data == "channel" else {"cuda"})
     here, there = (
         run_json("evaluate", out, "--out", tmp_path / device, "--rounds", 1, "stride=99", f"engine.device={device}")
         for device in ("cuda", "cpu")

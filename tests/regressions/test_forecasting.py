@@ -15,6 +15,8 @@ from tests.reference import refiner as plain
 
 TINY = ("model.width=4", "model.multipliers=[1]", "model.blocks=1", "engine.precision=fp32", "train.warmup=0")
 SHORT = ("model.history=2", "model.horizon=2")
+#: The small test flows change so smoothly that a choice by measurement would take Lagrangian persistence.
+SOLVER = (*SHORT, "model.prior=true")
 #: One step that moves no weight.
 IDLE = ("train.steps=1", "train.lr=1e-12", "train.validate_every=0")
 
@@ -53,7 +55,7 @@ def resolved(tmp_path_factory):
 def corrected(tmp_path_factory, resolved):
     """The default recipe after a few steps on them."""
     out = tmp_path_factory.mktemp("corrected") / "run"
-    train("refiner/default", resolved, out, *SHORT, "train.steps=4", "train.lr=0.03", "train.validate_every=0")
+    train("refiner/default", resolved, out, *SOLVER, "train.steps=4", "train.lr=0.03", "train.validate_every=0")
     return out
 
 
@@ -88,8 +90,8 @@ def test_training_on_from_imported_weights_keeps_their_axis_order(tmp_path, reso
 
 def test_training_on_at_another_viscosity_fits_the_solver_again(tmp_path, corrected):
     store = simulated(tmp_path / "store", 0.3)
-    train("refiner/default", store, tmp_path / "scratch", *SHORT, *IDLE)
-    train("refiner/default", store, tmp_path / "tuned", *SHORT, *IDLE, "--init", corrected)
+    train("refiner/default", store, tmp_path / "scratch", *SOLVER, *IDLE)
+    train("refiner/default", store, tmp_path / "tuned", *SOLVER, *IDLE, "--init", corrected)
     scratch, tuned = (first_round(tmp_path / name)["solver"]["rmse"] for name in ("scratch", "tuned"))
     assert tuned == pytest.approx(scratch, rel=0.01)
 
@@ -122,7 +124,7 @@ def test_pressure_in_pascals_is_forecast_as_well_as_pressure_over_density(tmp_pa
 def test_a_channel_that_the_solver_cannot_forecast_is_left_to_persistence(tmp_path, resolved):
     fields = datastore.open(resolved).read()
     fields[:, 3] = np.roll(fields[:, 0], 5, -1)
-    train("refiner/default", converted(tmp_path, fields), tmp_path / "run", *SHORT, *IDLE)
+    train("refiner/default", converted(tmp_path, fields), tmp_path / "run", *SOLVER, *IDLE)
     scores = first_round(tmp_path / "run")
     assert scores["solver"]["rmse.u"] < 0.5 * scores["persistence"]["rmse.u"]
     assert scores["solver"]["rmse.p"] == pytest.approx(scores["persistence"]["rmse.p"], rel=1e-3)
