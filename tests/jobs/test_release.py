@@ -1,4 +1,4 @@
-"""The wheel as a stranger would use it, and files written at format version 1."""
+"""The wheel as a stranger would use it, and files written at each format version."""
 
 import shutil
 import site
@@ -16,12 +16,14 @@ from hpc.engine import identity
 from hpc.engine.run import Run
 from tests.support import ROOT, cli, cli_json, metrics, refused, tensors
 
-VERSION_1 = ROOT / "tests" / "fixtures" / "version-1"
+FIXTURES = ROOT / "tests" / "fixtures"
+VERSION_1 = FIXTURES / "version-1"
 
 
-def test_a_version_1_store_and_run_open_whole(tmp_path):
-    folder = shutil.copytree(VERSION_1, tmp_path / "old")
-    store = datastore.open(folder / "store")
+@pytest.mark.parametrize("fixture", ["version-1", "version-2/training"])
+def test_a_run_of_each_version_opens_whole_and_resumes(tmp_path, fixture):
+    folder = shutil.copytree(FIXTURES / fixture, tmp_path / "old")
+    store = datastore.open(shutil.copytree(VERSION_1 / "store", folder / "store", dirs_exist_ok=True))
     assert cli_json("data", "verify", store.path)["faults"] == []
     forecast = hpc.load(folder / "run").forecast(store.read(0, 2)[None])
     np.testing.assert_allclose(forecast, np.load(folder / "forecast.npy"), atol=1e-5)
@@ -44,10 +46,11 @@ def output_of(weights):
 
 
 @pytest.mark.parametrize(
-    "name", ["refiner-prior", "vtvfm-points", "vtvfm-snapshots", "streaming-compact", "streaming-fno"]
+    "weights",
+    sorted(FIXTURES.glob("version-*/weights/*.safetensors")),
+    ids=lambda path: str(path.relative_to(FIXTURES)),
 )
-def test_version_1_weights_of_every_kind_give_what_they_gave(name):
-    weights = VERSION_1 / "weights" / f"{name}.safetensors"
+def test_weights_of_every_version_and_kind_give_what_they_gave(weights):
     np.testing.assert_allclose(output_of(weights), np.load(weights.with_suffix(".npy")), rtol=1e-3, atol=1e-4)
 
 
