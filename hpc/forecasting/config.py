@@ -90,6 +90,12 @@ class Evaluate(Settings):
     seed: NonNegativeInt = 0
     members: int = Field(1, ge=1, le=MAX_MEMBERS)
 
+    @field_validator("project", mode="before")
+    @classmethod
+    def _bare_off(cls, value: object) -> object:
+        """YAML reads a bare `off` as false."""
+        return "off" if value is False else value
+
 
 class Engine(config.Engine):
     """The engine's settings, and whether the U-Net's norms are compiled."""

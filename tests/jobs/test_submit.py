@@ -165,6 +165,10 @@ def test_every_shipped_recipe_resolves(name):
     assert recipes.resolve(name).method == name.split("/")[0]
 
 
+def test_projection_can_be_turned_off_with_a_bare_word():
+    assert recipes.resolve("refiner/default", ["evaluate.project=off"]).evaluate.project == "off"
+
+
 def test_quick_commands_do_not_import_torch(turbulence, tmp_path):
     cli(*LOCAL, "--dir", tmp_path, "--wait", "--", "data", "info", turbulence)
     for arguments in (
