@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import winograd
 from .precision import full_float32, without_tf32
 
 #: oneDNN, which convolves on CPUs, gives wrong weight gradients or writes outside its buffers when it has to pad an
@@ -117,9 +116,6 @@ class Conv(nn.Module):
             if self.up:
                 return _resized(self._convolve(x, unpadded), [-cells for cells in padding])
             return self._convolve(_resized(x, padding), unpadded)
-        if self.weight.shape[2:] == (3, 3, 3) and self.stride == 1 and winograd.pays(x):
-            x = _wrapped(x, (False, *self.wrap[1:]))
-            return winograd.Winograd.apply(x, self.weight, self.bias, self.wrap[0], padding[1:])
         return self._convolve(_wrapped(x, self.wrap), padding)
 
     def _convolve(self, x: Tensor, padding: list[int]) -> Tensor:

@@ -16,7 +16,7 @@ from hpc.streaming.model import Forecaster, adaptation
 
 #: What a submission is made of, relative to the package `hpc`.
 MODULES = [
-    *(f"nets/{name}.py" for name in ("precision", "winograd", "conv", "norm", "blocks", "unet", "fno")),
+    *(f"nets/{name}.py" for name in ("precision", "conv", "norm", "blocks", "unet", "fno")),
     *(f"streaming/{name}.py" for name in ("windows", "predictor", "intervals", "adapters", "calibrated", "live")),
     "streaming/harness.py",
 ]

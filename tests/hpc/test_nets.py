@@ -115,10 +115,9 @@ def assert_same_with_gradients(ours, theirs, inputs):
 
 
 @pytest.mark.parametrize("wrap", [(False, False, False), (True, True, True), (True, False, True), (False, True, False)])
-def test_winograd_gives_the_plain_convolution_and_its_gradients(wrap):
+def test_a_convolution_wraps_as_padding_would(wrap):
     conv, x = Conv(16, 3, 3).double(), torch.randn(2, 16, 14, 19, 17, dtype=torch.float64, requires_grad=True)
     conv.wrap = wrap
-    assert "Winograd" in conv(x).grad_fn.name()
     assert_same_with_gradients(conv(x), F.conv3d(padded(x, wrap), conv.weight, conv.bias), [x, *conv.parameters()])
 
 
