@@ -205,8 +205,8 @@ class PriorChooser:
                 slopes = zip(self._slopes((path[lead] + after[lead - 1]) / 2), self.grid.spacing[::-1], strict=True)
                 by_drift = [-slope * (lead * length / step) for slope, step in slopes]
                 by_speed = (path[lead + 1] - path[lead - 1]) * (lead / 2)
-                for cause, drift in zip(by_drift, fitted.carrier.drift, strict=True):
-                    by_speed -= cause * (drift * self.dt / length)
+                for cause, speed in zip(by_drift, fitted.carrier.drift, strict=True):
+                    by_speed -= cause * (speed * self.dt / length)
                 products += self._products([by_speed, *by_drift], after[lead - 1] - path[lead], half_width)
         faster, *cells = _least_squares(products).tolist()
         factor = math.copysign(min(4, max(0.25, abs(1 + faster))), 1 + faster)

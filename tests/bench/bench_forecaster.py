@@ -45,6 +45,6 @@ def forecaster(scratch):
 @experiment
 def forecaster_memory(scratch):
     """The peak of a whole command, with its fit. `default`'s solver has 256³ points, and takes long to fit."""
-    store, limits = simulated(scratch, 128).path, ("train.steps=2", "engine.memory_gb=4", "engine.cache_gb=0")
+    store, limits = simulated(scratch, 128).path, ("train.steps=2", "engine.recompute=blocks", "engine.cache_gb=0")
     _, peak = command("train", "refiner/fast", "--store", store, "--out", scratch / "run", *limits)
-    row("refiner/fast's training at 128³ with engine.memory_gb=4", peak, "GiB", most=4)
+    row("refiner/fast's training at 128³ with recomputation", peak, "GiB", most=4)
