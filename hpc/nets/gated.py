@@ -12,8 +12,7 @@ from .conv import Conv, layout
 from .precision import autocast_dtype, widened
 from .unet import UNet
 
-#: A gate opens no further than this. Its output then grows only in proportion to its input, not with the square,
-#: which a forecast that is fed back could not survive.
+#: A gate opens no further than this. Its output then grows only in proportion to its input, not with the square.
 _WIDEST_OPENING = 6.0
 
 

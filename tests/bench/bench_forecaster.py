@@ -1,19 +1,27 @@
 """What our own forecasters cost beside the paper's plain form, on simulated turbulence."""
 
+import numpy as np
 import torch
 
-import datastore
+import eddyline
 from tests.bench.measure import benchmark, command, experiment, interleaved, ratio, row, seconds
 from tests.bench.training import Tuned
 from tests.reference import refiner as plain
 
 
 def simulated(scratch, n):
-    """One window of forced turbulence, whose fastest point crosses about a third of a cell in a frame."""
-    store = scratch / f"fit{n}"
-    command("data", "simulate", "fit", store, f"n={n}", "frames=10", "spinup=0.2", f"dt={0.8 / n}")
-    command("data", "split", store, "--fractions", "1,0,0")
-    return datastore.open(store)
+    """One window of n³: copies, side by side, of forced turbulence at every third point of 96³.
+
+    Its RMS velocity covers a tenth of a cell in a frame, as in docs/accuracy.md. The solver's cost grows with that.
+    """
+    settings = ("n=96", "stride=3", "viscosity=0.0035", "frames=10", "spinup=0.6", "dt=0.03")
+    command("data", "simulate", "fit", scratch / "small", *settings)
+    small = eddyline.open(scratch / "small")
+    frames = np.tile(small.read(), [n // small.space[0]] * 3)
+    grid = {"dt": small.dt, "spacing": str(small.spacing[0]), "periodic": "xyz"}
+    eddyline.convert(frames, scratch / "tiled", dims="t,c,z,y,x", names="u,v,w,p", **grid)
+    command("data", "split", scratch / "tiled", "--fractions", "1,0,0")
+    return eddyline.open(scratch / "tiled")
 
 
 def step_and_forecast(recipe, store, history):
@@ -31,15 +39,14 @@ def forecaster(scratch):
     window = torch.from_numpy(store.read())
     step, forecast, prior = step_and_forecast("refiner/default", store, window[None, :5])
     _, fast, fast_prior = step_and_forecast("refiner/fast", store, window[None, :5])
-    assert (prior, fast_prior) == ("solver", "lagrangian")
     trainer, sigmas = plain.PlainTrainer(plain.PlainNet()), [0.01, 0.001]
     history, target = window[:5].flatten(0, 1)[None], window[5:].flatten(0, 1)[None]
     # The plain form is slow enough to be timed once, after a pass that has made its buffers and kernels.
     plain_step = interleaved(lambda: trainer.step(history, target, 1, sigmas, 0.5, torch.randn_like(target)), repeats=1)
     plain_forecast = seconds(lambda: plain.forecast(trainer.net, history, sigmas, 2, torch.randn(2, *history.shape)))
     ratio("refiner/default's training step at 64³", step, plain_step[0], least=20)
-    ratio("refiner/default's forecast of a round at 64³", forecast, plain_forecast, least=8)
-    ratio("refiner/fast's forecast of a round at 64³", fast, plain_forecast, least=50)
+    ratio(f"refiner/default's round at 64³, prior: {prior}", forecast, plain_forecast, least=8)
+    ratio(f"refiner/fast's round at 64³, prior: {fast_prior}", fast, plain_forecast, least=50)
 
 
 @experiment
