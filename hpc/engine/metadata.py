@@ -78,7 +78,8 @@ class DataDescription(Record):
                 f"{self.kind} with channels {self.channels}"
             )
         differences = []
-        if channels != self.channels:
+        lacks_a_field = "tangent" in store.roles and not set(self.channels) <= set(store.channels)
+        if channels != self.channels or lacks_a_field:
             differences.append(f"channels {store.channels}, not {self.channels}")
         for name, trained, given in (("spacing", self.spacing, store.spacing), ("time step", self.dt, store.dt)):
             if trained is not None and given is not None and not np.allclose(trained, given, rtol=1e-3, atol=0):

@@ -139,6 +139,9 @@ def test_simulated_vorticity_is_forecast_without_its_tangent(simulate, tmp_path)
     assert values["vrmse"] == values["vrmse.snapshot"] and "band.low" in values
     run("forecast", tmp_path / "run", "--steps", 3, "--out", tmp_path / "ahead")
     assert datastore.open(tmp_path / "ahead").meta.channels == store.meta.channels[:1]
+    of_another_field = hpc.load(tmp_path / "run").data.model_copy(update={"channels": ["temperature"]})
+    with pytest.raises(datastore.InputError, match="temperature"):
+        of_another_field.check(store, allow_mismatch=False)
 
 
 def test_the_exact_zeros_of_realpdes_runs_are_missing_cells(wake):
