@@ -25,7 +25,7 @@ PARTS = {
     "paper_refiner": 100,
     "memory_plan": 70,
     "cifar": 70,
-    "streaming_steps": 80,
+    "streaming_steps": 130,
     "default_refiner": 70,
     "ranks_and_deepspeed": 60,
     "compiled_refiner": 120,
