@@ -2,15 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from datastore import InputError, Store
+from datastore import Store
 from datastore.common.atomic_io import value_digest
-from datastore.common.locking import locked
 from datastore.common.progress import Progress
 from datastore.convert import writer
 from datastore.convert.computed import Computed
@@ -68,14 +66,9 @@ class Forecasting:
 
     def merge(self) -> Store | None:
         """The store, which is written if it is new; or None while that is left to another part."""
-        if not writer.is_complete(self._merged, self.path):
-            if self.queue.missing():
-                return None
-            with ExitStack() as stack:
-                try:
-                    stack.enter_context(locked(self.queue.folder / ".lock", "merging"))
-                except (InputError, FileNotFoundError):
-                    return None
-                writer.write(self._merged, self.path, writer.WriteOptions(overwrite=self._overwrite))
-            self.queue.clear()
+        if not (writer.is_complete(self._merged, self.path) or self.queue.merge(self._write)):
+            return None
         return Store(self.path)
+
+    def _write(self) -> None:
+        writer.write(self._merged, self.path, writer.WriteOptions(overwrite=self._overwrite))

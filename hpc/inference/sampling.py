@@ -1,7 +1,6 @@
 """Samples from a generative model, drawn in fixed blocks and merged into a store or a picture."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ from pydantic import ConfigDict
 
 from datastore import InputError
 from datastore.common import ownership
-from datastore.common.locking import locked
 from datastore.common.progress import Progress
 from datastore.convert import writer
 from datastore.convert.computed import Computed
@@ -78,20 +76,15 @@ class Sampling:
 
     def merge(self) -> SamplingSummary | None:
         """A description of the output, which is written if it is new; or None while that is left to another part."""
-        if not self._finished():
-            if self.queue.missing():
-                return None
-            with ExitStack() as stack:
-                try:
-                    stack.enter_context(locked(self.queue.folder / ".lock", "merging"))
-                except (InputError, FileNotFoundError):
-                    return None
-                if self._is_picture:
-                    self._write_pictures()
-                else:
-                    writer.write(self._origin, self.path, writer.WriteOptions(overwrite=self._overwrite))
-            self.queue.clear()
+        if not (self._finished() or self.queue.merge(self._write)):
+            return None
         return SamplingSummary(samples=self._origin.layout.frames, **self._origin.layout.parameters)
+
+    def _write(self) -> None:
+        if self._is_picture:
+            self._write_pictures()
+        else:
+            writer.write(self._origin, self.path, writer.WriteOptions(overwrite=self._overwrite))
 
     def _write_pictures(self) -> None:
         """The named file comes last, since it marks the work as done. The others take names that are free."""

@@ -4,13 +4,15 @@ Interrupted work therefore continues, and any number of ranks or array tasks can
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from datastore import InputError
 from datastore.common.atomic_io import remove_partial, replacing
 from datastore.common.errors import Stopped
+from datastore.common.locking import locked
 from datastore.common.progress import Progress
 from hpc.engine.stop import Stop
 
@@ -54,6 +56,19 @@ class WorkQueue:
             with replacing(self.files[item]) as scratch:
                 make(model(), item, scratch)
             progress.update(done + 1, len(mine))
+
+    def merge(self, write: Callable[[], object]) -> bool:
+        """Calls `write` and clears the queue. False if items are missing, or another part is merging them."""
+        if self.missing():
+            return False
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.folder / ".lock", "merging"))
+            except (InputError, FileNotFoundError):
+                return False
+            write()
+        self.clear()
+        return True
 
     def clear(self) -> None:
         """Deletes the items' files, and the folder if nothing else is in it."""
